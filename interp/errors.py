@@ -1,0 +1,56 @@
+"""The error and the warning that interp raises, and the argument checks that every layer shares."""
+
+import difflib
+import numbers
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+
+class InterpError(ValueError):
+    """Something the user can mend. The message names the cause and what to change, in one line."""
+
+
+class UnsupportedError(InterpError):
+    """This model cannot do what was asked. The message gives the reason."""
+
+
+class InterpWarning(UserWarning):
+    """The result stands, but may not mean what it seems to."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, InterpWarning, stacklevel=3)
+
+
+def check_choice(name: str, value: Any, choices: Iterable[str]) -> None:
+    """Refuse a `value` that is not among `choices`, suggesting the nearest."""
+    choices = list(choices)
+    if isinstance(value, str) and value in choices:
+        return
+    close = difflib.get_close_matches(str(value), choices, n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    raise InterpError(f"Unknown {name} {value!r}: choose from {', '.join(choices)}.{hint}")
+
+
+def check_count(name: str, value: Any, minimum: int = 1) -> None:
+    """Refuse a `value` that is not a whole number of at least `minimum`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise InterpError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+
+
+def check_indices(name: str, values: Any, size: int) -> tuple[int, ...]:
+    """Turn None (all), one index or several into distinct indices below `size`; negative ones count from the end."""
+    if values is None:
+        return tuple(range(size))
+    values = values.tolist() if hasattr(values, "tolist") else values
+    given = list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+    if not given:
+        raise InterpError(f"No {name} was chosen: give at least one, or None for all.")
+    for value in given:
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not -size <= int(value) < size:
+            raise InterpError(f"There is no {name} {value!r}: choose from 0 to {size - 1}.")
+    indices = tuple(int(value) % size for value in given)
+    if len(set(indices)) < len(indices):
+        raise InterpError(f"A {name} is chosen twice in {given}.")
+    return indices

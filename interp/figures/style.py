@@ -1,0 +1,55 @@
+"""The look that all figures share."""
+
+import io
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from cycler import cycler
+from matplotlib.figure import Figure
+
+# Okabe and Ito's palette, which readers with any common colour-vision deficiency can tell apart.
+BLUE, RED, GREEN, ORANGE, PURPLE, SKY, YELLOW = (
+    "#0072B2",
+    "#D55E00",
+    "#009E73",
+    "#E69F00",
+    "#CC79A7",
+    "#56B4E9",
+    "#F0E442",
+)
+GREY = "#808080"
+PALETTE = (BLUE, RED, GREEN, ORANGE, PURPLE, SKY, YELLOW, "#000000")
+DIVERGING = "RdBu"
+
+RC: dict[Any, Any] = {
+    "axes.prop_cycle": cycler(color=PALETTE),
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlesize": 10,
+    "font.size": 9,
+    "legend.frameon": False,
+}
+
+
+class CellFigure(Figure):
+    """A figure that a notebook can show without pyplot."""
+
+    def _repr_png_(self) -> bytes:
+        buffer = io.BytesIO()
+        self.savefig(buffer, format="png")
+        return buffer.getvalue()
+
+
+def panels(
+    rows: int, columns: int, *, size: tuple[float, float] = (4.2, 3.0), **subplots: Any
+) -> tuple[Figure, np.ndarray]:
+    """A figure and its `(rows, columns)` array of axes, each `size` inches large."""
+    drawn = CellFigure(figsize=(size[0] * columns, size[1] * rows), dpi=110, layout="constrained")
+    return drawn, drawn.subplots(rows, columns, squeeze=False, **subplots)
+
+
+def model_name(result: xr.Dataset | xr.DataArray) -> str:
+    """The model's name without its publisher, for a title."""
+    name = str(result.attrs.get("model", "unknown"))
+    return "" if name == "unknown" else name.rstrip("/").rsplit("/", 1)[-1]

@@ -1,0 +1,44 @@
+"""What every result records about itself."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import xarray as xr
+
+from interp.version import __version__
+
+FORMAT_VERSION = 1
+MODEL_ATTRS = ("model", "revision", "dtype", "weights", "fingerprint")
+
+Result = TypeVar("Result", xr.Dataset, xr.DataArray)
+
+
+def stamp(result: Result, kind: str, origin: Mapping[str, Any], *, seed: int | None = None, **settings: Any) -> Result:
+    """Record the kind of `result`, the model that it came from, and the settings that reproduce it.
+
+    `origin` is `Model.origin`, or the `attrs` of the result that this one was derived from, or empty for plain arrays.
+    Settings are stored as JSON, because netCDF attributes cannot nest; read them with `settings_of`.
+    """
+    result.attrs.update({name: origin.get(name, "unknown") for name in MODEL_ATTRS})
+    if "data" in origin:
+        result.attrs["data"] = origin["data"]
+    result.attrs.update(
+        kind=kind,
+        settings=json.dumps(settings, default=_plain, ensure_ascii=False),
+        seed="none" if seed is None else int(seed),
+        interp_version=__version__,
+        format_version=FORMAT_VERSION,
+    )
+    return result
+
+
+def settings_of(result: xr.Dataset | xr.DataArray) -> dict[str, Any]:
+    """The settings that made `result`."""
+    return dict(json.loads(result.attrs.get("settings", "{}")))
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return list(value) if isinstance(value, range) else getattr(value, "__name__", repr(value))

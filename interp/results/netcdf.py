@@ -1,0 +1,105 @@
+"""Save and open results as netCDF."""
+
+import math
+import numbers
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import h5netcdf
+import numpy as np
+import xarray as xr
+
+from interp.errors import InterpError
+from interp.results.atomic import atomic_write
+from interp.results.attrs import FORMAT_VERSION
+from interp.results.layout import pack, unpack
+
+SLAB_BYTES = 64 * 2**20  # a larger variable is written in pieces, and is read only when it is used
+_HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+
+
+def save(result: xr.Dataset | xr.DataArray, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+    """Write `result` atomically to a netCDF file, which `open_result` and `xarray.open_dataset` read.
+
+    >>> save(result, "out/pathways.nc")
+
+    An array that lives on disk is copied a piece at a time, so it may be larger than memory.
+    """
+    if not isinstance(result, xr.Dataset | xr.DataArray):
+        raise InterpError(f"save(result, path) needs an xarray Dataset or DataArray, not {type(result).__name__}.")
+    packed = pack(result)
+    large = [name for name, array in packed.data_vars.items() if _is_large(array.variable)]
+    with atomic_write(path, overwrite=overwrite) as temporary:
+        packed.drop_vars(large).to_netcdf(temporary, engine="h5netcdf")
+        for name in large:
+            _append(temporary, str(name), packed.variables[name])
+
+
+def open_result(path: str | os.PathLike[str]) -> xr.Dataset | xr.DataArray:
+    """The Dataset or DataArray that `save` wrote to `path`.
+
+    >>> plot(open_result("out/pathways.nc"))
+
+    Variables over 64 MiB stay on disk until they are indexed or loaded, and keep the file open until `.close()`.
+    """
+    path = Path(path).expanduser()
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(_HDF5_SIGNATURE))
+    except OSError as error:
+        raise InterpError(f"Cannot open {path}: {error.strerror}.") from error
+    if not _HDF5_SIGNATURE.startswith(start):
+        raise InterpError(f"{path} is not an interp result: those are netCDF-4 files written by save.")
+    try:
+        # Leaving the block closes the file; xarray opens it again if a variable was left on disk.
+        with xr.open_dataset(path, engine="h5netcdf", cache=False, phony_dims="access") as stored:
+            _check_version(path, stored.attrs.get("format_version"))
+            for variable in stored.variables.values():
+                if not _is_large(variable):
+                    variable.load()
+            result = unpack(stored)
+    except InterpError:
+        raise
+    except (OSError, KeyError, RuntimeError, ValueError) as error:
+        raise InterpError(f"{path} is truncated or damaged: copy it again, or rerun what made it.") from error
+    if result is not stored:
+        result.set_close(stored.close)
+    return result
+
+
+def _check_version(path: Path, version: object) -> None:
+    if not isinstance(version, numbers.Integral):
+        raise InterpError(f"{path} is not an interp result (it has no format_version): try xarray.open_dataset.")
+    if int(version) > FORMAT_VERSION:
+        raise InterpError(
+            f"{path} has format version {version}, newer than the {FORMAT_VERSION} that this interp reads: "
+            "upgrade interp."
+        )
+
+
+def _is_large(variable: xr.Variable) -> bool:
+    return variable.dtype.kind in "biuf" and variable.size * variable.dtype.itemsize > SLAB_BYTES
+
+
+def _append(path: Path, name: str, variable: xr.Variable) -> None:
+    is_bool = variable.dtype.kind == "b"
+    dtype = np.dtype("int8") if is_bool else variable.dtype
+    with h5netcdf.File(path, "a") as file:
+        for dim, size in variable.sizes.items():
+            if dim not in file.dimensions:
+                file.dimensions[dim] = size
+        stored = file.create_variable(name, variable.dims, dtype)
+        stored.attrs.update({**variable.attrs, "dtype": "bool"} if is_bool else variable.attrs)
+        for slab in _slabs(variable.shape, dtype.itemsize):
+            stored[slab] = variable[slab].values.astype(dtype, copy=False)
+
+
+def _slabs(shape: tuple[int, ...], itemsize: int) -> Iterator[tuple[slice, ...]]:
+    """Indexers that cover an array in order, each of at most SLAB_BYTES."""
+    rows = SLAB_BYTES // (math.prod(shape[1:]) * itemsize)
+    for start in range(0, shape[0], rows or 1):
+        if rows:
+            yield (slice(start, min(start + rows, shape[0])),)
+        else:
+            yield from ((slice(start, start + 1), *rest) for rest in _slabs(shape[1:], itemsize))

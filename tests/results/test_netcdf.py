@@ -1,0 +1,135 @@
+import tracemalloc
+from pathlib import Path
+
+import h5netcdf
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from interp.errors import InterpError
+from interp.results import netcdf, open_result, save, stamp
+
+TEXTS = ["", "NA", "nan", " 東京🙂", "a\nb "]
+
+
+def version_1():
+    return xr.Dataset(
+        {
+            "delta_p": (("example", "layer"), np.array([[1.5, np.nan], [-2, 0]], "float32"), {"units": "points"}),
+            "correct": ("example", [True, False]),
+            "token": ("example", np.array(["a\0b", "é"], object)),
+        },
+        {"layer": [0, 1], "response": ("example", ["", "NA"])},
+        {"kind": "example", "format_version": 1, "exact": True},
+    )
+
+
+def round_trip(result, folder):
+    save(result, folder / "result.nc", overwrite=True)
+    back = open_result(folder / "result.nc")
+    assert type(back) is type(result)
+    xr.testing.assert_identical(back, result)
+    return back
+
+
+RESULTS = {
+    "mixed": version_1(),
+    "fixed text": xr.Dataset({"x": ("token", TEXTS)}, {"token": TEXTS, "site": "neuron"}),
+    "object text": xr.Dataset({"x": ("token", np.array(TEXTS, object))}, {"token": pd.Index(TEXTS)}),
+    "pandas columns": pd.DataFrame({"text": ["a", None], "answers": [["x"], ["y", "z"]]}).to_xarray(),
+    "missing text": xr.Dataset({"x": ("i", np.array(["a", np.nan, "NaN", 3], object))}),
+    "stamped bool": stamp(xr.DataArray([True, False], dims="i", name="flip"), "k", {"dtype": "float32"}, seed=0),
+    "stamped variable": xr.Dataset({"flip": ("i", [True, False], {"dtype": "float32"})}),
+    "unnamed": xr.DataArray(np.ones((2, 3), "float16"), dims=("values", "unit")),
+    "named as its coordinate": xr.DataArray([1, 2], {"layer": [1, 2]}, name="layer"),
+    "scalar": xr.DataArray(1.0, name="a/b"),
+    "empty": xr.Dataset({"x": (("i", "j"), np.zeros((0, 2)))}, {"i": np.array([], object)}),
+    "stacked": xr.DataArray(np.eye(2), {"layer": [0, 1], "role": ["a", "b"]}).stack(cell=["layer", "role"]),
+    "attributes": xr.Dataset(
+        {"x": ("i", [1, 2], {"units": "seconds", "scale_factor": 2.0, "_FillValue": 1})},
+        attrs={"none": None, "one": [1], "nested": {"a": [True]}, "empty": "", "nul": "\0", "long": "é" * 10**5},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", RESULTS)
+def test_results_come_back_identical_and_xarray_reads_them(name, tmp_path):
+    result = RESULTS[name]
+    before = result.copy(deep=True)
+    back = round_trip(result, tmp_path)
+    xr.testing.assert_identical(result, before)
+    if isinstance(result, xr.DataArray):
+        assert back.dtype == result.dtype
+    assert xr.load_dataset(tmp_path / "result.nc").attrs["format_version"] == 1
+
+
+@settings(derandomize=True, max_examples=20, deadline=None)
+@given(st.lists(st.text(st.characters() | st.sampled_from('\0\ud800"')), min_size=1, max_size=4))
+def test_any_text_survives(tmp_path_factory, texts):
+    values = np.array(texts, object)
+    result = xr.Dataset(coords={"token": ("i", values)}, attrs={"note": texts[0]})
+    assert round_trip(result, tmp_path_factory.mktemp("text"))["token"].values.tolist() == texts
+
+
+def test_the_stored_version_1_file_still_opens():
+    stored = open_result(Path(__file__).with_name("version_1.nc"))
+    xr.testing.assert_identical(stored, version_1())
+    assert (stored["correct"].dtype, stored["delta_p"].dtype) == (bool, "float32")
+
+
+@pytest.mark.parametrize("slab_bytes", [8, 50, 200])
+def test_writing_in_slabs_equals_writing_whole(tmp_path, monkeypatch, slab_bytes):
+    monkeypatch.setattr(netcdf, "SLAB_BYTES", slab_bytes)
+    values = np.random.default_rng(0).normal(size=(5, 3, 4)).astype("float32")
+    array = xr.DataArray(values, {"text": ("example", list("abcde"))}, ("example", "layer", "unit"))
+    back = round_trip(xr.Dataset({"x": array.assign_attrs(units="nats"), "on": array > 0}), tmp_path)
+    assert back["on"].dtype == bool
+    back.close()
+
+
+def test_an_array_on_disk_is_never_held_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(netcdf, "SLAB_BYTES", 2**20)
+    array = xr.DataArray(np.arange(2**22, dtype="float32").reshape(64, -1), dims=("example", "unit"))
+    save(array, tmp_path / "first.nc")
+    tracemalloc.start()
+    with open_result(tmp_path / "first.nc") as lazy:
+        save(lazy, tmp_path / "second.nc")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < array.nbytes / 4
+    with open_result(tmp_path / "second.nc") as copy:
+        xr.testing.assert_identical(copy, array)
+
+
+def test_files_that_cannot_be_opened_say_why(tmp_path):
+    path = tmp_path / "result.nc"
+    with pytest.raises(InterpError, match="No such file"):
+        open_result(path)
+    save(version_1(), path)
+    whole = path.read_bytes()
+    with h5netcdf.File(path, "a") as file:
+        file.attrs["format_version"] = 2
+    with pytest.raises(InterpError, match="upgrade interp"):
+        open_result(path)
+    for size in (0, 5, 100, len(whole) // 2, len(whole) - 1):
+        path.write_bytes(whole[:size])
+        with pytest.raises(InterpError, match="truncated"):
+            open_result(path)
+    path.write_text("layer,auroc\n")
+    with pytest.raises(InterpError, match="not an interp result"):
+        open_result(path)
+    xr.Dataset({"x": 1}).to_netcdf(path, engine="h5netcdf")
+    with pytest.raises(InterpError, match="not an interp result"):
+        open_result(path)
+
+
+@pytest.mark.parametrize(
+    "result", [pd.DataFrame(), xr.Dataset({"a/b": 1}), xr.Dataset(attrs={"fn": len}), xr.DataArray([{1}, {2}])]
+)
+def test_what_cannot_be_saved_is_refused(result, tmp_path):
+    with pytest.raises(InterpError, match="save"):
+        save(result, tmp_path / "result.nc")
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,23 @@
+"""The user's files, and grading. Nothing here knows about a model."""
+
+from interp.data.grading import is_correct, is_refusal
+from interp.data.head_labels import read_head_labels
+from interp.data.questions import read_questions
+from interp.data.relations import read_relations
+from interp.data.sampling import sample
+from interp.data.statements import read_examples, read_statements
+from interp.data.texts import read_texts
+from interp.data.words import content_words
+
+__all__ = [
+    "content_words",
+    "is_correct",
+    "is_refusal",
+    "read_examples",
+    "read_head_labels",
+    "read_questions",
+    "read_relations",
+    "read_statements",
+    "read_texts",
+    "sample",
+]

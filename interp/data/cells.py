@@ -1,0 +1,47 @@
+"""One cell of a table, as text."""
+
+import datetime
+import math
+import unicodedata
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+
+class BadRow(Exception):
+    """What is wrong with a row, worded to follow "row 7". A cell that could not be read holds one as its value."""
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    is_nan = isinstance(value, float | np.floating) and math.isnan(value)
+    return is_nan or value is None or value is pd.NA or value is pd.NaT
+
+
+def is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple | np.ndarray)
+
+
+def text_of(value: Any, what: str) -> str:
+    """`value` as it was typed, with accents composed and outer spaces removed; "" if it is missing."""
+    if is_blank(value):
+        return ""
+    if isinstance(value, BadRow):
+        raise value
+    if is_list(value) or isinstance(value, Mapping | set | bytes):
+        raise BadRow(f"has a {type(value).__name__} as its {what}, where text should be")
+    if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
+        raise BadRow(f"has a date or time as its {what} ({value}), whose spelling is lost: store it as text")
+    if isinstance(value, float | np.floating) and float(value).is_integer():
+        value = int(value)  # one gap in a column of years makes pandas hold 1984 as 1984.0
+    return unicodedata.normalize("NFC", str(value)).strip()
+
+
+def required_text(value: Any, what: str) -> str:
+    text = text_of(value, what)
+    if not text:
+        raise BadRow(f"has no {what}")
+    return text

@@ -1,0 +1,49 @@
+"""The user's own labels for attention heads."""
+
+import re
+from typing import Any
+
+import pandas as pd
+
+from interp.data.cells import BadRow, required_text
+from interp.data.schema import Columns, OnError, Options, Schema
+from interp.data.table import Row, read_table
+
+HEAD_LABELS = Schema(
+    {"layer": ("layer",), "head": ("head",), "role": ("role", "label", "type")}, required=("layer", "head", "role")
+)
+
+
+def read_head_labels(
+    source: Any,
+    *,
+    columns: Columns | None = None,
+    encoding: str = "utf-8",
+    skip_rows: int = 0,
+    sheet: str | None = None,
+    on_error: OnError = "raise",
+) -> pd.DataFrame:
+    """Read a table with `layer` and `head`, counted from 0, and `role`.
+
+    >>> read_head_labels([{"layer": 5, "head": 1, "role": "induction"}])
+
+    A head may have a row for each of several roles. Sources and options are those of `read_questions`.
+    """
+    seen: set[tuple[int, int, str]] = set()
+
+    def parse(row: Row) -> Row:
+        layer, head, role = _index(row, "layer"), _index(row, "head"), required_text(row["role"], "role")
+        if (layer, head, role) in seen:
+            raise BadRow(f"labels head {layer}.{head} as {role!r} again, which would count it twice")
+        seen.add((layer, head, role))
+        return {"layer": layer, "head": head, "role": role}
+
+    return read_table(source, Options(columns, encoding, skip_rows, sheet, on_error), HEAD_LABELS).to_frame(parse)
+
+
+def _index(row: Row, column: str) -> int:
+    text = required_text(row[column], column)
+    whole = re.fullmatch(r"\+?(\d+)(?:[.,]0+)?", text)
+    if not whole:
+        raise BadRow(f"has the {column} {text!r}: give a whole number, counted from 0")
+    return int(whole[1])

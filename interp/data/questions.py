@@ -1,0 +1,143 @@
+"""Questions with their accepted answers."""
+
+import ast
+import math
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import pandas as pd
+
+from interp.data.cells import BadRow, is_list, required_text, text_of
+from interp.data.schema import Columns, OnError, Options, Schema, heading_key
+from interp.data.table import Row, Table, read_table
+from interp.data.text_files import parse_json
+from interp.data.words import find_phrase
+
+QUESTIONS = Schema(
+    {
+        "question": ("question", "questions"),
+        "answers": ("answers", "possible_answers", "answer", "answer.value"),
+        "aliases": ("aliases", "answer.aliases"),
+        "subject": ("subject", "subj"),
+        "relation": ("relation", "prop"),
+        "popularity": ("popularity", "s_pop"),
+        "property": ("property",),
+    },
+    required=("question", "answers"),
+)
+
+_STRING = r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
+_NO_NUMBER = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-", "\\n")
+
+
+def read_questions(
+    source: Any,
+    *,
+    columns: Columns | None = None,
+    encoding: str = "utf-8",
+    skip_rows: int = 0,
+    sheet: str | None = None,
+    on_error: OnError = "raise",
+) -> pd.DataFrame:
+    """Read questions and the answers that count as right.
+
+    >>> read_questions("builtin")
+    >>> read_questions("quiz.csv", columns={"question": "Prompt", "answers": "Gold"})
+
+    `source` is a CSV, TSV, JSON, JSON Lines, Parquet or xlsx file, a DataFrame, a `datasets.Dataset`, a list of dicts,
+    "builtin", or one of the hub names "popqa", "triviaqa", "hotpotqa" and "nq".
+
+    The table has `question`, `answers` (a list of strings) and, where the source has them, `subject`, `relation`,
+    `popularity` and `property`. `subject` and `property` are spelled as in the question, or are "". `attrs["name"]`
+    names the data set.
+
+    `columns` maps our names to yours; None ignores a column. `skip_rows` passes over rows above the header, and `sheet`
+    names a sheet of a workbook. A row that cannot be used is an error, or with `on_error="drop"` a warning.
+    """
+    return questions_from(read_table(source, Options(columns, encoding, skip_rows, sheet, on_error), QUESTIONS))
+
+
+def questions_from(table: Table) -> pd.DataFrame:
+    # Under the heading "answer", [0, 1] is an interval.
+    plural = heading_key(table.grid.header[table.positions["answers"]]) != "answer"
+
+    def parse(row: Row) -> Row:
+        question = required_text(row["question"], "question")
+        answers = _answers(row["answers"], plural) + _answers(row.get("aliases"), plural=True)
+        if any(answer.lower() == "<unk>" for answer in answers):
+            raise BadRow("has its answer hidden (<unk>), as in a test split: use the validation split")
+        if not any(answers):
+            raise BadRow("has no answer")
+        parsed: dict[str, Any] = {"question": question, "answers": list(dict.fromkeys(filter(None, answers)))}
+        if "subject" in row:
+            parsed["subject"] = phrase_in(question, row, "subject", "question")
+        if "relation" in row:
+            parsed["relation"] = text_of(row["relation"], "relation")
+        if "popularity" in row:
+            parsed["popularity"] = _popularity(row["popularity"], table.grid.delimiter)
+        if "property" in row:
+            parsed["property"] = phrase_in(question, row, "property", "question")
+        return parsed
+
+    return table.to_frame(parse)
+
+
+def phrase_in(text: str, row: Row, column: str, what: str) -> str:
+    """The phrase in `row[column]` as `text` spells it."""
+    phrase = text_of(row[column], column)
+    found = find_phrase(text, phrase) if phrase else ""
+    if found is None:
+        raise BadRow(
+            f"has the {column} {phrase!r}, which is not in its {what} (columns={{{column!r}: None}} ignores the column)"
+        )
+    return found
+
+
+def _answers(value: Any, plural: bool) -> list[str]:
+    if isinstance(value, str):
+        value = _unpack(value.strip(), plural)
+    if isinstance(value, Mapping):  # TriviaQA has a value and aliases, and SQuAD has text
+        fields = {heading_key(key): item for key, item in value.items()}
+        parts = [fields.get(key) for key in ("value", "text", "aliases")]
+        value = [item for part in parts for item in (part if part is not None and is_list(part) else [part])]
+    return [text_of(item, "answer") for item in (value if is_list(value) else [value])]
+
+
+def _unpack(text: str, plural: bool) -> Any:
+    """The list or dict that a cell spells out, the end of a worked solution, or else the text itself."""
+    if solution := re.fullmatch(r"(?:.*\s)?####\s*([^\n]+)", text, flags=re.DOTALL):  # GSM8K
+        return solution[1]
+    quoted = re.match(r"""[\[{]\s*["'“‘]|\[\s*\]$""", text)
+    if quoted or (plural and text.startswith("[")):
+        with suppress(ValueError):
+            return parse_json(text)
+    if not quoted:
+        return text
+    with suppress(ValueError, SyntaxError):
+        # NumPy prints ['a' 'b'], which Python would read as ['ab'].
+        return ast.literal_eval(re.sub(rf"""({_STRING})(\s*(?=["']))?""", _separate, text))
+    raise BadRow(f'has a list of answers that cannot be read, {text!r:.60}: write it as ["one", "another"]')
+
+
+def _separate(string: re.Match[str]) -> str:
+    return string[1] if string[2] is None else string[1] + ","
+
+
+def _popularity(value: Any, delimiter: str | None) -> float:
+    text = text_of(value, "popularity")
+    if text.lower() in _NO_NUMBER:
+        return math.nan
+    plain = re.sub(r"(?<=\d)[\s'’](?=\d{3})", "", text)
+    # Files are saved with semicolons where the decimal mark is a comma, and there a point may group thousands.
+    if re.fullmatch(r"[1-9]\d{0,2}" + ("[.,]" if delimiter == ";" else ",") + r"\d{3}", plain):
+        raise BadRow(f"has the popularity {text!r}, which can be read two ways: write it with no thousands separator")
+    if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?", plain):
+        plain = plain.replace(",", "")
+    elif re.fullmatch(r"[1-9]\d{0,2}((\.\d{3}){2,}|(\.\d{3})+,\d+)", plain):
+        plain = plain.replace(".", "")
+    try:
+        return float(plain.replace(",", "."))
+    except ValueError:
+        raise BadRow(f"has the popularity {text!r}, which is not a number") from None

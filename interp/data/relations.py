@@ -1,0 +1,97 @@
+"""Relations: named lists of (source, target) word pairs."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from interp.data.cells import BadRow, is_list, required_text
+from interp.data.grid import from_records
+from interp.data.schema import Columns, OnError, Options, Schema
+from interp.data.sources import DELIMITED, JSON, PARQUET, WORKBOOK, Source
+from interp.data.table import Row, as_grid, as_table, load_source, place_in_list
+from interp.errors import InterpError, warn
+
+Relations = dict[str, list[tuple[str, str]]]
+
+RELATIONS = Schema(
+    {"relation": ("relation",), "source": ("source",), "target": ("target",)}, required=("source", "target")
+)
+
+_TABLE_SUFFIXES = {*DELIMITED, *JSON, *PARQUET, *WORKBOOK} - {"", ".txt"}  # a folder's README and LICENSE are no tables
+
+
+def read_relations(
+    source: Any,
+    *,
+    columns: Columns | None = None,
+    encoding: str = "utf-8",
+    skip_rows: int = 0,
+    sheet: str | None = None,
+    on_error: OnError = "raise",
+) -> Relations:
+    """Read a dict from each relation's name to its (source, target) pairs.
+
+    >>> read_relations({"antonym": [("hot", "cold"), ("up", "down")]})
+
+    `source` is such a dict or a JSON file of one; a table with `relation`, `source` and `target`; a list of pairs or a
+    table of two columns, which takes the name of its file; or a folder of such files. Options are those of
+    `read_questions`.
+    """
+    options = Options(columns, encoding, skip_rows, sheet, on_error)
+    if not isinstance(source, str | os.PathLike) or not os.path.isdir(os.path.expanduser(source)):
+        return _read_one(source, options)
+    relations: Relations = {}
+    for path in sorted(Path(source).expanduser().iterdir()):
+        if path.suffix.lower() in _TABLE_SUFFIXES and not path.name.startswith((".", "~$")):
+            for name, pairs in _read_one(path, options).items():
+                if relations.setdefault(name, pairs) is not pairs:
+                    raise InterpError(f"{path} defines the relation {name!r}, as does another file: rename one.")
+    if not relations:
+        raise InterpError(f"{source} holds no CSV, TSV, JSON, Parquet or xlsx file.")
+    return relations
+
+
+def _read_one(source: Any, options: Options) -> Relations:
+    loaded = load_source(source, options, RELATIONS)
+    content = loaded.content
+    if is_list(content) and any(map(is_list, content)):
+        content = from_records((place_in_list(loaded, index), _pair(pair)) for index, pair in enumerate(content))
+        options = replace(options, columns=None)
+    elif isinstance(content, Mapping) and RELATIONS.missing(list(content), options.columns):
+        content = from_records(_named_pairs(loaded, content))
+    grid = as_grid(replace(loaded, content=content))
+    if len(grid.header) == 2 and not options.columns and not RELATIONS.locate(grid.header, None):
+        if grid.typed_header:
+            warn(
+                f"{loaded.title}: its first row, {grid.header}, is taken as the header and not as a pair. "
+                "Head the columns source and target, or name them with columns, to make that certain."
+            )
+        grid = replace(grid, header=["source", "target"])
+
+    def parse(row: Row) -> list[str]:
+        return [required_text(row.get(column, loaded.name), column) for column in RELATIONS.headings]
+
+    relations: Relations = {}
+    for name, first, second in as_table(replace(loaded, content=grid), options, RELATIONS).parse(parse):
+        relations.setdefault(name, []).append((first, second))
+    return relations
+
+
+def _named_pairs(source: Source, content: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
+    for name, given in content.items():
+        pairs = list(given.items()) if isinstance(given, Mapping) else given
+        if not is_list(pairs) or not len(pairs):
+            yield f"relation {name!r}", BadRow(f"is {given!r:.40}, not a list of (source, target) pairs")
+            continue
+        for index, pair in enumerate(pairs):
+            yield f"{place_in_list(source, index)} of {name!r}", _pair(pair, relation=name)
+
+
+def _pair(pair: Any, **fields: Any) -> Row | BadRow:
+    if isinstance(pair, Mapping):
+        return {**pair, **fields}
+    if is_list(pair) and len(pair) == 2:
+        return {"source": pair[0], "target": pair[1], **fields}
+    return BadRow(f"is {pair!r:.40}, not a (source, target) pair")

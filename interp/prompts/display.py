@@ -1,0 +1,79 @@
+"""How prompts and their tokens look in a notebook."""
+
+import itertools
+from collections.abc import Sequence
+from html import escape
+from typing import Any
+
+from interp.prompts.spans import Spans
+from interp.prompts.tokens import Tokens
+
+_TINTS = ("#56B4E9", "#E69F00", "#009E73", "#CC79A7", "#F0E442", "#D55E00")
+_SHOWN = 5
+
+
+class TokenView:
+    """Tokens with their anchors marked: in colour in a notebook, and as `token<anchor>` when printed."""
+
+    def __init__(self, examples: Sequence[Tokens], tokenizer: Any, total: int) -> None:
+        self.total = total
+        self.rows = [
+            [
+                (token, [name for name, covered in example.anchors.items() if position in covered])
+                for position, token in enumerate(token_texts(example.ids, tokenizer))
+            ]
+            for example in examples
+        ]
+
+    def __repr__(self) -> str:
+        return "\n".join(
+            " ".join(repr(token) + (f"<{','.join(names)}>" if names else "") for token, names in row)
+            for row in self.rows
+        )
+
+    def _repr_html_(self) -> str:
+        return _page("Tokens", self.rows, self.total, "border:1px solid #8886;margin:1px;border-radius:3px;")
+
+
+def token_texts(ids: Any, tokenizer: Any) -> list[str]:
+    """Each token as text, with the leading space that a SentencePiece decoder drops from a token on its own."""
+    ids = [int(one) for one in ids]
+    texts = [str(tokenizer.decode([one])) for one in ids]
+    pieces = tokenizer.convert_ids_to_tokens(ids)
+    return [
+        " " + text if (piece or "").startswith("▁") and not text.startswith(" ") else text
+        for text, piece in zip(texts, pieces, strict=True)
+    ]
+
+
+def texts_html(title: str, texts: Sequence[str], spans: Sequence[Spans]) -> str:
+    """The first few texts, with their anchors marked."""
+    rows = []
+    for text, anchors in zip(texts[:_SHOWN], spans, strict=False):
+        cuts = sorted({0, len(text), *(edge for pieces in anchors.values() for span in pieces for edge in span)})
+        rows.append(
+            [
+                (text[a:b], [name for name, pieces in anchors.items() if any(s <= a and b <= e for s, e in pieces)])
+                for a, b in itertools.pairwise(cuts)
+            ]
+        )
+    return _page(title, rows, len(texts), "")
+
+
+def _page(title: str, rows: list[list[tuple[str, list[str]]]], total: int, box: str) -> str:
+    names = [name for row in rows for _, covering in row for name in covering]
+    tints = dict(zip(dict.fromkeys(names), itertools.cycle(_TINTS), strict=False))
+
+    def piece(text: str, covering: list[str]) -> str:
+        # Where anchors nest, the narrowest gives the colour.
+        tint = f"background:{tints[min(covering, key=names.count)]}66" if covering else ""
+        shown = escape(text).replace("\n", "↵")
+        return f'<span title="{escape(", ".join(covering))}" style="{box}{tint}">{shown}</span>'
+
+    legend = " ".join(piece(name, [name]) for name in tints)
+    lines = "".join(f'<div style="margin:4px 0">{"".join(piece(*part) for part in row)}</div>' for row in rows)
+    more = f"<div>… and {total - len(rows)} more</div>" if total > len(rows) else ""
+    return (
+        f'<div class="tex2jax_ignore mathjax_ignore"><b>{escape(title)}</b> {legend}'
+        f'<div style="font-family:monospace;white-space:pre-wrap;line-height:1.7">{lines}</div>{more}</div>'
+    )

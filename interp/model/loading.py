@@ -1,0 +1,206 @@
+"""`load`: from a name, a folder or a model in memory to a `Model`."""
+
+import copy
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import errors as hub_errors
+from transformer_lens.model_bridge import TransformerBridge
+from transformer_lens.model_bridge.sources import build_bridge_from_module
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
+
+from interp.errors import InterpError, UnsupportedError, check_choice
+from interp.model.memory import check_memory
+from interp.model.model import Model
+from interp.model.numerics import agree
+from interp.model.survey import probe_tokens
+
+_DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")}
+_BRIDGE = "_interp_bridge"
+
+
+def load(
+    source: Any,
+    *,
+    tokenizer: Any = None,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    device_map: Any = None,
+    revision: str | None = None,
+    prepend_bos: bool | None = None,
+) -> Model:
+    """Load a causal language model.
+
+        model = ip.load("openai-community/gpt2")
+
+    `source` is a hub name, a folder, a Hugging Face model, a `TransformerBridge` or a `HookedTransformer`. A model
+    in memory is wrapped in place: it is put in eval mode, and TransformerLens replaces its submodules, which renames
+    its state-dict keys. Pass a copy to keep the original.
+
+    A name or folder goes to a GPU if there is one, in float32, or in bfloat16 if that is what a checkpoint on CUDA
+    was saved in. `device_map` (such as "auto") splits it over devices. Weights stay raw: nothing is folded or centred.
+    Plain text gets a BOS token if TransformerLens gives this model one, unless `prepend_bos` says otherwise.
+    """
+    if isinstance(dtype, str):
+        check_choice("dtype", dtype, _DTYPES)
+    precision = _DTYPES[dtype] if isinstance(dtype, str) else dtype
+    if device is not None and device_map is not None:
+        raise InterpError("Give device or device_map, not both.")
+    place = None if device is None else _checked_device(device)
+    if isinstance(source, str | os.PathLike):
+        name = os.path.expanduser(source)
+        tokenizer = name if tokenizer is None else tokenizer
+        source = _from_pretrained(name, place, precision, device_map, revision)
+    elif not isinstance(source, torch.nn.Module):
+        raise InterpError(f"Cannot load a {type(source).__name__}: pass a hub name, a folder or a model.")
+    elif device_map is not None or revision is not None:
+        raise InterpError("device_map and revision apply to a name or a folder, not to a model already in memory.")
+    else:
+        for change in (place, precision):
+            if change is not None:
+                source.to(change)
+
+    if isinstance(source, PreTrainedModel):
+        config, name = source.config, source.name_or_path or type(source).__name__
+        tokenizer = _tokenizer(source.name_or_path if tokenizer is None else tokenizer, name, revision)
+        tl, expected = _bridge(source, tokenizer, name)
+    elif isinstance(source, TransformerBridge) or hasattr(source, "hook_dict"):
+        config = getattr(getattr(source, "original_model", None), "config", None)
+        name = getattr(config, "name_or_path", "") or source.cfg.model_name
+        tokenizer = _tokenizer(source.tokenizer if tokenizer is None else tokenizer, name, None)
+        tl, expected = source, None
+        if config is not None:
+            _check_decoder(config, name)
+    else:
+        raise InterpError(f"A {type(source).__name__} is neither a transformers model nor a TransformerLens one.")
+
+    with _refusing(f"TransformerLens cannot run {name}"):
+        commit = getattr(config, "_commit_hash", None) or revision or "unknown"
+        model = Model(tl, tokenizer, name=name, revision=commit, prepend_bos=prepend_bos)
+    if expected is not None and not agree(model.survey.logits.log_softmax(-1), expected.log_softmax(-1), model.dtype):
+        raise UnsupportedError(f"TransformerLens gives other logits for {name} than transformers does.")
+    if isinstance(source, PreTrainedModel):
+        vars(source)[_BRIDGE] = tl
+    return model
+
+
+def _from_pretrained(name: str, device: Any, dtype: Any, device_map: Any, revision: str | None) -> Any:
+    with _explaining(name):
+        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+    _check_decoder(config, name)
+    device = device or _best_device()
+    if dtype is None:
+        dtype = torch.bfloat16 if device.type == "cuda" and config.dtype == torch.bfloat16 else torch.float32
+    if device_map is None:
+        with torch.device("meta"):
+            size = AutoModelForCausalLM.from_config(copy.deepcopy(config)).num_parameters() * dtype.itemsize
+        check_memory(size, name, "use dtype='bfloat16', or device_map='auto' to split it", device)
+    with _explaining(name):
+        model, report = AutoModelForCausalLM.from_pretrained(
+            name,
+            revision=revision,
+            dtype=dtype,
+            device_map={"": device} if device_map is None else device_map,
+            attn_implementation="eager",
+            output_loading_info=True,
+            trust_remote_code=False,
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise InterpError(f"{name} is not a whole language model: {missing[0]} is missing and would be random.")
+    return model
+
+
+def _check_decoder(config: Any, name: str) -> None:
+    encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    if encoder or config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        kind = "an encoder-decoder" if config.is_encoder_decoder else "an encoder" if encoder else "another kind of"
+        raise UnsupportedError(f"{name} is {kind} model ({config.model_type}): interp needs a causal language model.")
+
+
+def _bridge(model: Any, tokenizer: Any, name: str) -> tuple[Any, torch.Tensor | None]:
+    """The bridge around `model`, and the logits that it gave on the probe tokens before it was rewritten."""
+    if _BRIDGE in vars(model):
+        return vars(model)[_BRIDGE], None
+    if any(type(module).__module__.startswith("transformer_lens") for module in model.modules()):
+        raise InterpError(f"TransformerLens has wrapped this {name} already: pass its TransformerBridge instead.")
+    _check_decoder(model.config, name)
+    if model.get_output_embeddings() is None:
+        raise UnsupportedError(f"{name} has no language-model head: load it with AutoModelForCausalLM.")
+    model.eval()
+    with _refusing(f"TransformerLens cannot bridge {name} ({type(model).__name__})"), torch.no_grad():
+        model.set_attn_implementation("eager")
+        embedding = model.get_input_embeddings().weight
+        expected = model(probe_tokens(len(embedding)).to("cpu" if embedding.is_meta else embedding.device)).logits
+        # Not `boot_transformers`, which may pip-install torchvision for a multimodal model. The bridge alters the
+        # tokenizer that it is given, so it gets a copy.
+        bridge = build_bridge_from_module(
+            model, type(model).__name__, hf_config=model.config, tokenizer=copy.deepcopy(tokenizer), model_name=name
+        )
+    return bridge, expected
+
+
+def _tokenizer(given: Any, name: str, revision: str | None) -> Any:
+    if given is None or given == "":
+        raise InterpError(f"This {name} came without a tokenizer: pass one as tokenizer=.")
+    if isinstance(given, str | os.PathLike):
+        with _explaining(f"the tokenizer of {given}"):
+            given = AutoTokenizer.from_pretrained(given, revision=revision if given == name else None)
+        if len(given) <= len(given.all_special_ids):
+            raise InterpError(f"{name} has no tokenizer files: pass a tokenizer as tokenizer=.")
+    if not getattr(given, "is_fast", False):
+        raise UnsupportedError("Anchors need character offsets, which only a fast tokenizer gives: pass a fast one.")
+    return given
+
+
+def _best_device() -> torch.device:
+    if torch.cuda.is_available():  # under a launcher, each process takes its own GPU
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+
+
+def _checked_device(device: str | torch.device) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError) as error:
+        raise InterpError(f"Cannot use device {device!r}: {_first_line(error)}") from None
+
+
+@contextmanager
+def _explaining(name: str) -> Iterator[None]:
+    """Turn the many ways in which a download fails into one line."""
+    try:
+        yield
+    except Exception as error:
+        causes: list[BaseException] = [error]
+        while (cause := causes[-1].__cause__ or causes[-1].__context__) is not None:
+            causes.append(cause)
+        reasons = {
+            hub_errors.GatedRepoError: "it is gated. Accept its licence on huggingface.co, then run `hf auth login`.",
+            hub_errors.RevisionNotFoundError: "it has no such revision.",
+            hub_errors.RepositoryNotFoundError: "no folder or hub model has that name. Check its spelling.",
+            hub_errors.HFValidationError: "no folder has that name, and it is no hub name either.",
+            hub_errors.LocalEntryNotFoundError: "the hub cannot be reached or does not serve it, and it is not cached.",
+        }
+        known = [reason for kind, reason in reasons.items() if any(isinstance(cause, kind) for cause in causes)]
+        if Path(name).is_dir() and not Path(name, "config.json").exists():
+            known = ["that folder has no config.json."]
+        raise InterpError(f"Cannot load {name}: {known[0] if known else _first_line(error)}") from error
+
+
+@contextmanager
+def _refusing(problem: str) -> Iterator[None]:
+    try:
+        yield
+    except (InterpError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise UnsupportedError(f"{problem}: {_first_line(error)}") from error
+
+
+def _first_line(error: BaseException) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:300]

@@ -1,0 +1,212 @@
+"""`Model`: a TransformerLens model behind one vocabulary of sites, anchors and weights."""
+
+import hashlib
+import inspect
+from collections.abc import Iterable, Sequence
+from html import escape
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.utils import align_module_device
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from interp.errors import InterpError, UnsupportedError, check_indices
+from interp.model.attach import hooked_modules, suspended
+from interp.model.kernels import linear_modules
+from interp.model.numerics import agree
+from interp.model.sites import SITES
+from interp.model.survey import Survey, probe_tokens
+from interp.model.weights import HeadWeights, Weights
+from interp.prompts import Prompts, Tokens
+from interp.prompts.encoding import encode
+
+Examples = Prompts | str | Sequence[str] | Sequence[Tokens]
+
+
+class Model:
+    """A causal language model, made by `load`. `model.tl` is the TransformerLens object underneath."""
+
+    def __init__(self, tl: Any, tokenizer: Any, *, name: str, revision: str, prepend_bos: bool | None) -> None:
+        self.tl, self.tokenizer, self.name, self.revision = tl, tokenizer, name, revision
+        self.hf = getattr(tl, "original_model", None)  # None for a HookedTransformer
+        self.n_layers, self.n_heads, self.d_model = len(tl.blocks), int(tl.cfg.n_heads), int(tl.cfg.d_model)
+        self.n_kv_heads = int(getattr(tl.cfg, "n_key_value_heads", None) or self.n_heads)
+        self.d_head, self.d_vocab, self.n_ctx = int(tl.cfg.d_head), len(tl.W_E), _context_length(tl, self.hf)
+        self.prepend_bos = bool(tl.cfg.default_prepend_bos if prepend_bos is None else prepend_bos)
+        self.bos_id = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+        if prepend_bos and self.bos_id is None:
+            raise InterpError("prepend_bos=True needs a tokenizer with a BOS or an EOS token, and this has neither.")
+        self._state: tuple[Any, ...] = ()
+        self._fingerprint = (-1, "")
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Take note of what was done to `model.tl` since the last run: its mode, device or dtype."""
+        if self.tl.training or (self.hf is not None and self.hf.training):
+            self.tl.eval()
+            (self.hf or self.tl).eval()
+        embedding = self.tl.W_E
+        state = (getattr(self.tl, "compatibility_mode", False), embedding.dtype, embedding.device)
+        if state == self._state:
+            return
+        self.dtype: torch.dtype = embedding.dtype
+        offloaded_to = getattr(getattr(self._embedding_module, "_hf_hook", None), "execution_device", "cpu")
+        self.device = torch.device(offloaded_to) if embedding.is_meta else embedding.device
+        self.points = dict(self.tl.hook_dict)
+        self.modules = list({*self.tl.modules(), *(self.hf or self.tl).modules(), *self.points.values()})
+        self.linear_modules = linear_modules(self.modules)
+        self.weights = Weights(self.tl, self.points)
+        self.survey = Survey(self.weights, self.modules, self.dtype, probe_tokens(self.d_vocab).to(self.device))
+        self.verdicts: dict[str, Any] = {}  # what the engine has found out about the model in this state
+        self._state = state
+
+    @property
+    def sites(self) -> tuple[str, ...]:
+        """The sites that every layer of this model has."""
+        refused = {site for site, _ in self.survey.refusals}
+        return tuple(site for site in SITES if site not in refused)
+
+    @property
+    def d_mlp(self) -> int:
+        return self.survey.check("neuron", [0])[0]
+
+    @property
+    def end_ids(self) -> set[int]:
+        """The tokens that end a text or a chat turn."""
+        configured = getattr(getattr(self.hf, "generation_config", None), "eos_token_id", None)
+        ends = [self.tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])]
+        return {token for token in ends if token is not None}
+
+    @property
+    def has_user_hooks(self) -> bool:
+        return bool(hooked_modules(self.modules))
+
+    @property
+    def origin(self) -> dict[str, str]:
+        """What a result records about this model."""
+        self.refresh()
+        return {
+            "model": self.name,
+            "revision": self.revision,
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "weights": "as given" if self.hf is None else "compatibility mode" if self._state[0] else "raw",
+            "fingerprint": self.fingerprint,
+        }
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of a sample of every weight, which tells this model from another of the same name or shape."""
+        parameters = [p for p in (self.hf or self.tl).parameters() if not p.is_meta]
+        version = hash(tuple((p.data_ptr(), p._version) for p in parameters))
+        if version != self._fingerprint[0]:
+            samples = [p.detach().flatten()[:: p.numel() // 61 + 1].float().cpu() for p in parameters]
+            self._fingerprint = (version, hashlib.sha256(torch.cat(samples).numpy().tobytes()).hexdigest()[:16])
+        return self._fingerprint[1]
+
+    def layers(self, layers: int | Iterable[int] | None) -> tuple[int, ...]:
+        """Checked layer numbers: None is all of them, and negative ones count from the end."""
+        return check_indices("layer", layers, self.n_layers)
+
+    def encode(self, prompts: Examples) -> list[Tokens]:
+        """The tokens and anchor positions of each example. Text past the model's context is an error."""
+        if isinstance(prompts, list | tuple) and prompts and all(isinstance(one, Tokens) for one in prompts):
+            examples: list[Any] = list(prompts)
+        else:
+            texts: Any = prompts
+            given = texts if isinstance(texts, Prompts) else Prompts(texts)
+            examples = encode(given, self.tokenizer, self.bos_id if self.prepend_bos else None)
+        for example in examples:
+            self.check_fits(example)
+            if example.ids.max() >= self.d_vocab:
+                raise InterpError(f"The tokenizer is not this model's: {example.label} has ids past its vocabulary.")
+        return examples
+
+    def check_fits(self, example: Tokens, extra: int = 0) -> None:
+        """Refuse an example that, with `extra` tokens after it, is longer than the context."""
+        if len(example) + extra > self.n_ctx:
+            size = f"{len(example)} tokens" + (f" and needs {extra} more" if extra else "")
+            raise InterpError(
+                f"The context of {self.n_ctx} tokens is too short: {example.label} has {size}. Shorten it."
+            )
+
+    def tokens(self, prompts: Examples) -> Int[Tensor, "example pos"]:
+        """Token ids for `model.tl`, padded on the right: in a shorter row, position -1 is padding."""
+        return pad([example.ids for example in self.encode(prompts)]).to(self.device)
+
+    def forward(
+        self, tokens: Tensor, *, depth: int, keep: Tensor | None, position_ids: Tensor | None = None
+    ) -> Float[Tensor, "batch kept vocab"] | None:
+        """An ordinary TransformerLens pass through `depth` blocks, and on to the logits at the positions `keep`."""
+        options: dict[str, Any] = {}
+        takes = () if self.hf is None else inspect.signature(self.hf.forward).parameters
+        if position_ids is not None:
+            if "position_ids" not in takes:
+                raise UnsupportedError("This model takes no position ids, so positions cannot be held fixed.")
+            # Without a mask, transformers reads a gap in the positions as the start of another sequence.
+            options = {"position_ids": position_ids, "attention_mask": torch.ones_like(tokens)}
+        if keep is None:
+            self.tl(tokens, stop_at_layer=depth, **options)
+            return None
+        if "logits_to_keep" in takes:
+            return self.tl(tokens, logits_to_keep=keep, **options)
+        return self.tl(tokens, **options)[:, keep]
+
+    def head_weights(self, layer: int) -> HeadWeights:
+        """The attention weights of one layer, by query head."""
+        self.refresh()
+        return self.weights.heads(self.layers(layer)[0])
+
+    def embed(self, ids: Any = None) -> Float[Tensor, "token d_model"]:
+        """What tokens (by default, all) add to the stream: rows of `W_E`, times Gemma's √d. No position is added."""
+        self.refresh()
+        with align_module_device(self._embedding_module):
+            table, probe, seen = self.tl.W_E.detach(), self.survey.tokens[:, -1], self.survey.embedded
+        if seen is not None:
+            stored, found = (table[probe[0]] - table[probe[1]]).float(), (seen[0, -1] - seen[1, -1]).float()
+            scale = float(found @ stored / (stored @ stored))
+            if agree(scale * stored, found, self.dtype):
+                rows = table if ids is None else table[torch.as_tensor(ids, device=table.device)]
+                return rows if abs(scale - 1) < 1e-2 else rows * scale
+        raise UnsupportedError(
+            "This architecture transforms its embeddings before the first block by more than a scale."
+        )
+
+    @property
+    def unembedding(self) -> Float[Tensor, "d_model vocab"]:
+        """`W_U`, with neither the final norm nor a soft cap."""
+        with align_module_device(self.tl.unembed if self.hf is None else self.tl.unembed.original_component):
+            return self.tl.W_U.detach()
+
+    def mlp(self, layer: int, stream: Float[Tensor, "token d_model"]) -> Float[Tensor, "token d_model"]:
+        """What one layer's MLP, with the norms around it, would add to these residual vectors."""
+        with torch.no_grad(), suspended(self.modules):
+            return self.weights.mlp(self.layers(layer)[0], stream.to(self.dtype))
+
+    @property
+    def _embedding_module(self) -> Any:
+        return getattr(self.tl.embed, "original_component", self.tl.embed)
+
+    def __repr__(self) -> str:
+        return f"Model({self.name!r}, {self._summary()})"
+
+    def _repr_html_(self) -> str:
+        return f"<b>{escape(self.name)}</b><br>{self._summary()}<br>sites: {', '.join(self.sites)}"
+
+    def _summary(self) -> str:
+        dtype = str(self.dtype).removeprefix("torch.")
+        return f"{self.n_layers} layers, {self.n_heads} heads, d_model {self.d_model}, {dtype} on {self.device}"
+
+
+def pad(rows: Sequence[np.ndarray]) -> Int[Tensor, "row pos"]:
+    """Rows of ids as one tensor, with zeros after the shorter ones; causal attention never sees those."""
+    return torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
+
+
+def _context_length(tl: Any, hf: Any) -> int:
+    config = None if hf is None else hf.config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":  # past this, the rotation depends on the longest prompt in the batch
+        return int(rope["original_max_position_embeddings"])
+    return int(getattr(config, "max_position_embeddings", None) or tl.cfg.n_ctx)

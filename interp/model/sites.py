@@ -1,0 +1,47 @@
+"""The sites, and the TransformerLens hook points behind them."""
+
+from typing import Literal, get_args
+
+Site = Literal[
+    "resid_pre",
+    "resid_mid",
+    "resid_post",
+    "attn_out",
+    "mlp_out",
+    "q",
+    "k",
+    "v",
+    "head",
+    "head_out",
+    "pattern",
+    "gate",
+    "neuron",
+]
+SITES: tuple[str, ...] = get_args(Site)
+HEAD_SITES = ("q", "k", "v", "head", "head_out", "pattern")
+
+# Attention scores are no site for users, since masked entries differ between models; blocking attention uses them.
+SCORES = "scores"
+ATTENTION_SITES = ("pattern", SCORES)
+
+_POINTS = {
+    "resid_pre": "hook_resid_pre",
+    "resid_mid": "hook_resid_mid",
+    "resid_post": "hook_resid_post",
+    "attn_out": "hook_attn_out",
+    "mlp_out": "hook_mlp_out",
+    "q": "attn.hook_q",
+    "k": "attn.hook_k",
+    "v": "attn.hook_v",
+    "head": "attn.hook_z",
+    "pattern": "attn.hook_pattern",
+    SCORES: "attn.hook_attn_scores",
+    "neuron": "mlp.hook_post",
+    "mlp_pre": "mlp.hook_pre",
+    "mlp_linear": "mlp.hook_pre_linear",
+}
+POINTS = tuple(_POINTS)
+
+
+def hook_name(point: str, layer: int) -> str:
+    return f"blocks.{layer}.{_POINTS[point]}"

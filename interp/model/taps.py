@@ -1,0 +1,149 @@
+"""Taps: a site's activations at one layer, read and written by token, and the hooks that offer them.
+
+`resid_mid`, `head_out` and the `gate` of a gated MLP have no hook point that an edit can go through. Their taps
+compute them from neighbouring points, and write an edit back as the change that it makes there.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from einops import einsum
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from interp.model.attach import Hook
+from interp.model.sites import ATTENTION_SITES, hook_name
+from interp.model.weights import Weights
+
+if TYPE_CHECKING:
+    Index = Int[Tensor, " token"]
+    Rows = Float[Tensor, "token ..."]
+
+
+class Tap:
+    """Activations with a row for each token. An index counts tokens through the batch: `row * width + column`."""
+
+    def __init__(self, tensor: Float[Tensor, "batch pos ..."]) -> None:
+        self.tensor = tensor
+        self.edited = False
+
+    def get(self, index: "Index") -> "Rows":
+        """A copy of the rows at `index`."""
+        return self.tensor[self._locate(index)]
+
+    def set(self, index: "Index", value: "Rows") -> None:
+        if not self.edited:  # the model's tensor may be the user's cached one, or the skip connection's
+            self.tensor, self.edited = self.tensor.clone(), True
+        self.tensor[self._locate(index)] = value
+
+    def _locate(self, index: "Index") -> tuple[Tensor, Tensor]:
+        index, width = index.to(self.tensor.device), self.tensor.shape[1]
+        return index // width, index % width
+
+
+class _Derived(Tap):
+    """A site that is computed from the tensor of another tap."""
+
+    def __init__(self, carrier: Tap) -> None:
+        self.carrier = carrier
+
+    @property
+    def tensor(self) -> Tensor:  # type: ignore[override]
+        return self.carrier.tensor
+
+
+class _ResidMid(_Derived):
+    def __init__(self, attn_out: Tap, resid_pre: Tensor) -> None:
+        super().__init__(attn_out)
+        self.resid_pre = Tap(resid_pre)
+
+    def get(self, index: "Index") -> "Rows":
+        return self.resid_pre.get(index) + self.carrier.get(index)
+
+    def set(self, index: "Index", value: "Rows") -> None:
+        self.carrier.set(index, value - self.resid_pre.get(index))
+
+
+class _Recomputed(_Derived):
+    """A derived site that cannot be read back from its carrier, and so remembers what was written to it."""
+
+    def __init__(self, carrier: Tap, compute: Callable[[Tensor], Tensor], share: Callable[[Tensor, Tensor], Tensor]):
+        super().__init__(carrier)
+        self.compute, self.share = compute, share
+        self.written: dict[int, Tensor] = {}
+
+    def get(self, index: "Index") -> "Rows":
+        rows = self.compute(index)
+        for row, token in enumerate(index.tolist() if self.written else ()):
+            if token in self.written:
+                rows[row] = self.written[token]
+        return rows
+
+    def set(self, index: "Index", value: "Rows") -> None:
+        self.carrier.set(index, self.carrier.get(index) - self.share(index, self.get(index)) + self.share(index, value))
+        self.written.update(zip(index.tolist(), value, strict=True))
+
+
+def head_outputs(
+    z: Float[Tensor, "token head d_head"], weights: Weights, layer: int
+) -> Float[Tensor, "token head d_model"]:
+    """What each head adds to the stream. A norm after attention scales them all by what it does to their sum."""
+    w_o, b_o = weights.output_projection(layer)
+    out = einsum(z, w_o.to(z.device), "token head d_head, head d_head d_model -> token head d_model")
+    gain = weights.gain(layer, "after_attention")
+    if gain is None:
+        return out
+    total = out.sum(1, keepdim=True).float() + b_o.to(z.device)
+    return (out * gain.to(z.device) * torch.rsqrt(total.pow(2).mean(-1, keepdim=True) + weights.eps)).to(z.dtype)
+
+
+Visit = Callable[[str, int, Tap], None]
+
+# The sites that each hook point carries, in the order in which the model computes them.
+_CARRIED = {"attn_out": ("head_out", "attn_out", "resid_mid"), "neuron": ("gate", "neuron")}
+_CARRIER = {site: point for point, sites in _CARRIED.items() for site in sites}
+
+
+def site_hooks(weights: Weights, wanted: Iterable[tuple[str, int]], visit: Visit) -> list[Hook]:
+    """TransformerLens hooks that call `visit(site, layer, tap)` at each wanted site and layer."""
+    by_layer: dict[int, set[str]] = {}
+    for site, layer in wanted:
+        by_layer.setdefault(layer, set()).add(site)
+    return [hook for layer, sites in by_layer.items() for hook in _layer_hooks(weights, layer, sites, visit)]
+
+
+def _layer_hooks(weights: Weights, layer: int, sites: set[str], visit: Visit) -> list[Hook]:
+    gated = "gate" in sites and weights.is_gated(layer)
+    needs = {"resid_mid": ["resid_pre"], "head_out": ["head"], "gate": ["mlp_pre", "mlp_linear"] if gated else []}
+    kept = {point for site in sites for point in needs.get(site, [])}
+    seen: dict[str, Tensor] = {}
+
+    def tap_of(site: str, carrier: Tap) -> Tap:
+        if site == "resid_mid":
+            return _ResidMid(carrier, seen.pop("resid_pre"))
+        if site == "head_out":
+            z = Tap(seen.pop("head"))
+            return _Recomputed(carrier, lambda at: head_outputs(z.get(at), weights, layer), lambda _, x: x.sum(1))
+        if site == "gate" and gated:
+            pre, linear, activation = Tap(seen.pop("mlp_pre")), Tap(seen.pop("mlp_linear")), weights.activation(layer)
+            return _Recomputed(carrier, lambda at: activation(pre.get(at)), lambda at, x: x * linear.get(at))
+        return carrier
+
+    def hook_at(point: str) -> Hook:
+        by_query = point in ATTENTION_SITES
+
+        def site_hook(tensor: Tensor, hook: Any = None) -> Tensor | None:
+            carrier = Tap(tensor.transpose(1, 2) if by_query else tensor)
+            for site in _CARRIED.get(point, (point,)):
+                if site in sites:
+                    visit(site, layer, tap_of(site, carrier))
+            if point in kept:
+                seen[point] = carrier.tensor
+            if not carrier.edited:
+                return None
+            return carrier.tensor.transpose(1, 2) if by_query else carrier.tensor
+
+        return hook_name(point, layer), site_hook
+
+    return [hook_at(point) for point in sorted({_CARRIER.get(site, site) for site in sites} | kept)]

@@ -1,0 +1,87 @@
+"""`answer`: ask a model questions, and grade what it says."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import pandas as pd
+
+from interp.data import is_correct, read_questions
+from interp.engine.edits import Edit
+from interp.engine.generation import continuations
+from interp.engine.shards import Folder
+from interp.errors import InterpError, warn
+from interp.model import Model
+from interp.prompts import Prompts
+from interp.prompts.spans import Span, find
+
+TEMPLATE = (
+    "Q: What is the largest planet in the Solar System?\nA: Jupiter\n"
+    "Q: Who wrote the play Hamlet?\nA: William Shakespeare\n"
+    "Q: {question}\nA:"
+)
+CHAT_TEMPLATE = "Answer with a name or a few words, not a sentence.\n\n{question}"
+
+
+def answer(
+    model: Model,
+    questions: Any,
+    *,
+    template: str | None = None,
+    chat: bool = False,
+    system: str | None = None,
+    max_new_tokens: int = 16,
+    grade: Callable[[str, list[str]], bool] = is_correct,
+    edits: Edit | Sequence[Edit] = (),
+    folder: Folder = None,
+) -> Prompts:
+    """Have the model answer each question greedily, in one line, and grade it.
+
+        answers = ip.answer(model, ip.read_questions("builtin"))
+        answers.table["correct"].mean()
+
+    `questions` is anything that `read_questions` takes. The default `template` gives two worked examples, which keeps
+    base and instruct models alike to short answers; yours needs `{question}`. With `chat`, the filled template is the
+    user's turn in the model's chat format, after an optional `system` prompt. `grade(response, answers)` decides
+    `correct`: by default, whether an accepted answer stands in the response as whole words.
+
+    Returns the prompts with the responses appended. Their anchors are `question`, `answer`, and `subject` and
+    `property` where the table has those. `answer` is the whole response less any closing punctuation, right or wrong,
+    so that the span says nothing about the label. The table gains `response`, `correct` and `truncated`.
+    """
+    table = read_questions(questions)
+    if isinstance(questions, pd.DataFrame) and len(questions) == len(table):  # the user's other columns stay
+        table = table.assign(**{str(name): questions[name].to_numpy() for name in questions if name not in table})
+    template = (CHAT_TEMPLATE if chat else TEMPLATE) if template is None else template
+    if template.count("{question}") != 1:
+        raise InterpError(f"The template must hold {{question}} exactly once, but is {template!r}.")
+    if system is not None and not chat:
+        raise InterpError("A system prompt needs chat=True. Without chat, put the instruction in the template.")
+    asked = Prompts.from_template(template, table.drop(columns="prompt", errors="ignore"))
+    if chat:
+        asked = asked.as_chat(model, system=system)
+    spans = [anchors | _parts(asked, index) for index, anchors in enumerate(asked.spans)]
+    asked = Prompts(asked.texts, spans=spans, table=asked.table, chat=chat)
+    replies, truncated = continuations(model, model.encode(asked), max_new_tokens, "\n", edits, folder, "answers")
+
+    texts = [start + reply.rstrip() for start, reply in zip(asked.texts, replies, strict=True)]
+    responses = [reply.strip() for reply in replies]
+    for anchors, text, response in zip(spans, texts, responses, strict=True):
+        start = len(text) - max(1, len(response))
+        anchors["answer"] = ((start, start + max(1, len(response.rstrip(" .,;:!?。") or response))),)
+    if empty := responses.count(""):
+        warn(f"{empty} of {len(texts)} responses are empty. They count as wrong, and their anchor is the prompt's end.")
+    correct = [bool(grade(response, list(known))) for response, known in zip(responses, table["answers"], strict=True)]
+    graded = asked.table.assign(response=responses, correct=correct, truncated=truncated)
+    graded.attrs = table.attrs | {"template": template, "chat": chat, "answered_by": model.fingerprint}
+    return Prompts(texts, spans=spans, table=graded, chat=chat)
+
+
+def _parts(asked: Prompts, index: int) -> dict[str, tuple[Span, ...]]:
+    """Where the subject and the property stand in one question: at every mention, since each one names them."""
+    ((start, end),) = asked.spans[index]["question"]
+    question, found = asked.texts[index][start:end], {}
+    for name in ("subject", "property"):
+        if name in asked.table and (words := asked.table[name].iloc[index]):
+            mentions = find(question, words) or find(question, words, whole_words=False)
+            found[name] = tuple((start + a, start + b) for a, b in mentions)
+    return {name: mentions for name, mentions in found.items() if mentions}

@@ -1,0 +1,29 @@
+"""One progress bar at a time, which the engine advances as jobs finish."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from interp.engine.options import current
+
+_bars: list[Any] = []
+
+
+@contextmanager
+def progress(description: str, total: int) -> Iterator[None]:
+    """Show a bar if the work inside takes more than a moment."""
+    hidden = not current().progress or os.environ.get("RANK", "0") != "0"
+    with tqdm(desc=description, total=total, delay=2, mininterval=1, leave=False, smoothing=0, disable=hidden) as bar:
+        _bars.append(bar)
+        try:
+            yield
+        finally:
+            _bars.pop()
+
+
+def advance(steps: int = 1) -> None:
+    if _bars:
+        _bars[-1].update(steps)

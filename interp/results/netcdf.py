@@ -1,13 +1,14 @@
 """Save and open results as netCDF."""
 
+import io
 import math
 import numbers
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import h5netcdf
-import numpy as np
 import xarray as xr
 
 from interp.errors import InterpError
@@ -31,9 +32,14 @@ def save(result: xr.Dataset | xr.DataArray, path: str | os.PathLike[str], *, ove
     packed = pack(result)
     large = [name for name, array in packed.data_vars.items() if _is_large(array.variable)]
     with atomic_write(path, overwrite=overwrite) as temporary:
-        packed.drop_vars(large).to_netcdf(temporary, engine="h5netcdf")
+        # HDF5 can crash the interpreter after a write fails, as on a full disk, so it never writes to disk itself.
+        buffer = io.BytesIO()
+        packed.drop_vars(large).to_netcdf(buffer, engine="h5netcdf")
         for name in large:
-            _append(temporary, str(name), packed.variables[name])
+            _declare(buffer, str(name), packed.variables[name])
+        temporary.write_bytes(buffer.getbuffer())
+        for name in large:
+            _fill(temporary, str(name), packed.variables[name])
 
 
 def open_result(path: str | os.PathLike[str]) -> xr.Dataset | xr.DataArray:
@@ -82,17 +88,51 @@ def _is_large(variable: xr.Variable) -> bool:
     return variable.dtype.kind in "biuf" and variable.size * variable.dtype.itemsize > SLAB_BYTES
 
 
-def _append(path: Path, name: str, variable: xr.Variable) -> None:
+def _declare(buffer: io.BytesIO, name: str, variable: xr.Variable) -> None:
+    """Add a variable without its values, which takes no room yet."""
     is_bool = variable.dtype.kind == "b"
-    dtype = np.dtype("int8") if is_bool else variable.dtype
-    with h5netcdf.File(path, "a") as file:
+    with h5netcdf.File(buffer, "r+") as file:
         for dim, size in variable.sizes.items():
             if dim not in file.dimensions:
                 file.dimensions[dim] = size
-        stored = file.create_variable(name, variable.dims, dtype)
+        stored = file.create_variable(name, variable.dims, "int8" if is_bool else variable.dtype)
         stored.attrs.update({**variable.attrs, "dtype": "bool"} if is_bool else variable.attrs)
-        for slab in _slabs(variable.shape, dtype.itemsize):
-            stored[slab] = variable[slab].values.astype(dtype, copy=False)
+
+
+def _fill(path: Path, name: str, variable: xr.Variable) -> None:
+    with _QuietFile(path) as disk, h5netcdf.File(disk, "r+") as file:
+        stored = file.variables[name]
+        for slab in _slabs(variable.shape, variable.dtype.itemsize):
+            stored[slab] = variable[slab].values.astype(stored.dtype, copy=False)
+            if disk.error:
+                break
+    if disk.error:
+        raise disk.error
+
+
+class _QuietFile(io.FileIO):
+    """A file that keeps a failed write from HDF5, and holds the error for later."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, "r+")
+        self.error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = memoryview(data).cast("B")
+        size = len(rest)
+        try:
+            while rest and not self.error:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self.error = error
+        return size
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self.error = self.error or error
+            return 0
 
 
 def _slabs(shape: tuple[int, ...], itemsize: int) -> Iterator[tuple[slice, ...]]:

@@ -133,3 +133,20 @@ def test_what_cannot_be_saved_is_refused(result, tmp_path):
     with pytest.raises(InterpError, match="save"):
         save(result, tmp_path / "result.nc")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("slab_bytes", [2**16, 2**26])
+@pytest.mark.parametrize("room", [100, 3000, 100_000, 790_000])
+def test_running_out_of_room_is_an_error_that_leaves_nothing(tmp_path, monkeypatch, slab_bytes, room):
+    resource = pytest.importorskip("resource")
+    monkeypatch.setattr(netcdf, "SLAB_BYTES", slab_bytes)
+    result = xr.Dataset({"x": ("i", np.ones(100_000)), "token": ("j", ["a"] * 100)})
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        with pytest.raises(InterpError, match="Make room"):
+            save(result, tmp_path / "result.nc")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not list(tmp_path.iterdir())
+    round_trip(result, tmp_path).close()

@@ -2,12 +2,17 @@
 
 import datetime
 import math
+import re
 import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
+
+# No-break spaces and zero-width padding come with text pasted from a web page. Unseen, they would change its tokens.
+_NO_BREAK = re.compile("[\u00a0\u2007\u202f]")
+_PADDING = re.compile(r"^[\s\0\u200b\ufeff]+|[\s\0\u200b\ufeff]+$")
 
 
 class BadRow(Exception):
@@ -26,7 +31,7 @@ def is_list(value: Any) -> bool:
 
 
 def text_of(value: Any, what: str) -> str:
-    """`value` as it was typed, with accents composed and outer spaces removed; "" if it is missing."""
+    """`value` as it was typed, with composed accents, ordinary spaces and no padding; "" if it is missing."""
     if is_blank(value):
         return ""
     if isinstance(value, BadRow):
@@ -37,7 +42,7 @@ def text_of(value: Any, what: str) -> str:
         raise BadRow(f"has a date or time as its {what} ({value}), whose spelling is lost: store it as text")
     if isinstance(value, float | np.floating) and float(value).is_integer():
         value = int(value)  # one gap in a column of years makes pandas hold 1984 as 1984.0
-    return unicodedata.normalize("NFC", str(value)).strip()
+    return _PADDING.sub("", _NO_BREAK.sub(" ", unicodedata.normalize("NFC", str(value))))
 
 
 def required_text(value: Any, what: str) -> str:

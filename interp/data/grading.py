@@ -80,8 +80,9 @@ def is_refusal(response: str) -> bool:
 
 def _plain(text: str) -> str:
     """`text` without accents. Marks that make another letter, as in kana, are kept."""
-    bare = re.sub("[\u0300-\u036f\u00ad\u200b\ufe0f]", "", unicodedata.normalize("NFKD", re.sub("[™®]", " ", text)))
-    return unicodedata.normalize("NFC", bare).translate(_PLAIN).strip()
+    decomposed = unicodedata.normalize("NFKD", text.replace("™", " ").replace("´", "'"))
+    bare = re.sub("[\u0300-\u036f\u00ad\u200b\ufe0f]", "", decomposed)
+    return unicodedata.normalize("NFC", bare).translate(_PLAIN).strip() or text.strip()
 
 
 def _words(plain: str) -> list[_Word]:

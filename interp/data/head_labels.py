@@ -1,6 +1,6 @@
 """The user's own labels for attention heads."""
 
-import re
+from contextlib import suppress
 from typing import Any
 
 import pandas as pd
@@ -43,7 +43,8 @@ def read_head_labels(
 
 def _index(row: Row, column: str) -> int:
     text = required_text(row[column], column)
-    whole = re.fullmatch(r"\+?(\d+)(?:[.,]0+)?", text)
-    if not whole:
-        raise BadRow(f"has the {column} {text!r}: give a whole number, counted from 0")
-    return int(whole[1])
+    with suppress(ValueError):
+        number = float(text.replace(",", "."))
+        if number >= 0 and number.is_integer():
+            return int(number)
+    raise BadRow(f"has the {column} {text!r}: give a whole number, counted from 0")

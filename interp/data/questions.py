@@ -62,6 +62,8 @@ def read_questions(
 def questions_from(table: Table) -> pd.DataFrame:
     # Under the heading "answer", [0, 1] is an interval.
     plural = heading_key(table.grid.header[table.positions["answers"]]) != "answer"
+    # In a workbook's text cells, and in the semicolon files of decimal-comma countries, a point may group thousands.
+    local_numbers = table.grid.typed_header and table.grid.delimiter in (";", None)
 
     def parse(row: Row) -> Row:
         question = required_text(row["question"], "question")
@@ -76,7 +78,7 @@ def questions_from(table: Table) -> pd.DataFrame:
         if "relation" in row:
             parsed["relation"] = text_of(row["relation"], "relation")
         if "popularity" in row:
-            parsed["popularity"] = _popularity(row["popularity"], table.grid.delimiter)
+            parsed["popularity"] = _popularity(row["popularity"], local_numbers)
         if "property" in row:
             parsed["property"] = phrase_in(question, row, "property", "question")
         return parsed
@@ -125,19 +127,18 @@ def _separate(string: re.Match[str]) -> str:
     return string[1] if string[2] is None else string[1] + ","
 
 
-def _popularity(value: Any, delimiter: str | None) -> float:
+def _popularity(value: Any, local: bool) -> float:
     text = text_of(value, "popularity")
     if text.lower() in _NO_NUMBER:
         return math.nan
     plain = re.sub(r"(?<=\d)[\s'’](?=\d{3})", "", text)
-    # Files are saved with semicolons where the decimal mark is a comma, and there a point may group thousands.
-    if re.fullmatch(r"[1-9]\d{0,2}" + ("[.,]" if delimiter == ";" else ",") + r"\d{3}", plain):
+    if re.fullmatch(r"[1-9]\d{0,2}" + ("[.,]" if local and isinstance(value, str) else ",") + r"\d{3}", plain):
         raise BadRow(f"has the popularity {text!r}, which can be read two ways: write it with no thousands separator")
     if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?", plain):
         plain = plain.replace(",", "")
     elif re.fullmatch(r"[1-9]\d{0,2}((\.\d{3}){2,}|(\.\d{3})+,\d+)", plain):
         plain = plain.replace(".", "")
-    try:
-        return float(plain.replace(",", "."))
-    except ValueError:
-        raise BadRow(f"has the popularity {text!r}, which is not a number") from None
+    with suppress(ValueError):
+        if math.isfinite(number := float(plain.replace(",", "."))):
+            return number
+    raise BadRow(f"has the popularity {text!r}, which is not a number")

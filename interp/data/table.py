@@ -1,12 +1,13 @@
 """The table reader under every public one: find the columns, parse each row, and report those that fail."""
 
+import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import pandas as pd
 
-from interp.data.cells import BadRow, is_blank, is_list
+from interp.data.cells import BadRow, is_blank, is_list, text_of
 from interp.data.grid import Grid, from_records
 from interp.data.schema import Options, Schema, heading_key
 from interp.data.sources import Source, load
@@ -15,6 +16,7 @@ from interp.errors import InterpError, check_choice, warn
 Row = Mapping[str, Any]
 Parsed = TypeVar("Parsed")
 
+_GROUPS = ("relation", "role")  # columns whose values name groups of rows
 _EXPLAINED = 3  # bad rows whose problem a message spells out
 _LISTED = 50  # bad rows that it names
 
@@ -47,6 +49,8 @@ class Table:
             except BadRow as problem:
                 bad.append((place, problem))
         _report(self.source.title, len(good), bad, self.options)
+        for name in _GROUPS:
+            _check_spellings(self.source.title, name, self.grid.places, columns.get(name, ()))
         return good
 
     def to_frame(self, parse_row: Callable[[Row], Row]) -> pd.DataFrame:
@@ -106,6 +110,9 @@ def place_in_list(source: Source, index: int) -> str:
 
 
 def _records(title: str, content: Mapping[Any, Any]) -> Sequence[Any]:
+    if is_list(content.get("columns")) and is_list(content.get("data")):  # to_json(orient="split")
+        rows = content["data"]
+        return [dict(zip(content["columns"], row, strict=False)) if is_list(row) else row for row in rows]
     values = list(content.values())
     tables = [key for key, value in content.items() if is_list(value) and len(value) and isinstance(value[0], Mapping)]
     if values and all(map(is_list, values)) and len(tables) < len(values):
@@ -123,6 +130,18 @@ def _records(title: str, content: Mapping[Any, Any]) -> Sequence[Any]:
             return [{key: value.get(label) for key, value in content.items()} for label in labels]
         return values  # records by id
     return [content]
+
+
+def _check_spellings(title: str, column: str, places: Sequence[str], values: Sequence[Any]) -> None:
+    """Warn of a group that a slip may have split. It is not merged, since "a to A" is not "A to a"."""
+    first: dict[str, str] = {}
+    for place, value in zip(places, values, strict=False):
+        if isinstance(value, str):
+            name = text_of(value, column)
+            other = first.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
+            if other != name:
+                warn(f"{title}: {place} has the {column} {name!r}, which is counted apart from {other!r}.")
+                return
 
 
 def _report(title: str, good: int, bad: Sequence[tuple[str, BadRow]], options: Options) -> None:

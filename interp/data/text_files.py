@@ -19,15 +19,17 @@ _QUOTED = r'"(?:[^"]++|"")*+"'
 
 def read_text(path: Path, options: Options) -> str:
     """The text of a file, with "\\n" line ends. Skipped lines are left empty, so that the rest keep their numbers."""
-    wrong = f"{path} is not {options.encoding} text: pass its encoding, such as encoding='cp1252' or encoding='utf-16'."
     try:
         text = path.read_text(encoding=options.encoding)
     except UnicodeError as error:
-        raise InterpError(wrong) from error
+        raise InterpError(
+            f"{path} is not {options.encoding} text: pass its encoding, such as encoding='cp1252' or encoding='utf-16'."
+        ) from error
     except LookupError as error:
         raise InterpError(f"Unknown encoding {options.encoding!r}: try utf-8, cp1252 or utf-16.") from error
     if "\0" in text:
-        raise InterpError(wrong)
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise InterpError(f"{path} has a NUL character on line {line}: remove it, or try encoding='utf-16-le'.")
     lines = [line.removeprefix("\ufeff") for line in text.removesuffix("\x1a").split("\n")]
     return "\n".join("" if index < options.skip_rows else line for index, line in enumerate(lines))
 
@@ -83,7 +85,7 @@ def _split(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[st
 def read_json(path: Path, options: Options) -> Any:
     """The value in a JSON file, or a Grid of the records in a JSON Lines file. Numbers stay as they were typed."""
     text = read_text(path, options)
-    if path.suffix.lower() == ".json" or re.match(r"\s*\[", text):
+    if (path.suffix.lower() == ".json" and text.strip()) or re.match(r"\s*\[", text):
         try:
             return parse_json(text)
         except BadRow as error:

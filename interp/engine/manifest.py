@@ -34,7 +34,7 @@ def describe(model: Model, examples: Sequence[Tokens], settings: Mapping[str, An
 def claim(stage: Path, manifest: dict[str, Any], shard_size: int) -> int:
     """Start `stage`, or check that it and its run folder were made with `manifest`. Returns its shard size."""
     _claim(stage.parent / "run.json", {"model": manifest["model"]}, {})
-    if not (stage / "manifest.json").exists() and any(stage.glob("*.safetensors")):
+    if not (stage / "manifest.json").exists() and any(stage.glob("[0-9]*.safetensors")):
         raise InterpError(f"{stage} holds shards but no manifest.json to say what made them: delete that folder.")
     return int(_claim(stage / "manifest.json", manifest, {"shard_size": shard_size})["shard_size"])
 

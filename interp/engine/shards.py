@@ -16,7 +16,6 @@ from interp.engine import processes
 from interp.engine.manifest import claim, describe
 from interp.engine.options import current
 from interp.engine.progress import advance, progress
-from interp.errors import InterpError
 from interp.model import Model
 from interp.model.memory import check_memory
 from interp.prompts import Tokens
@@ -56,13 +55,8 @@ def collect(
         for start in mine:
             indices = range(start, min(start + size, n))
             arrays = _stack(rows(indices), len(indices), stage)
-            try:
-                with atomic_write(_shard(path, start), overwrite=True) as temporary:
-                    temporary.write_bytes(safetensors.numpy.save(arrays))
-            except OSError as error:
-                raise InterpError(
-                    f"Cannot write to {path}: {error.strerror}. Finished shards are kept: mend that and run again."
-                ) from error
+            with atomic_write(_shard(path, start), overwrite=True) as temporary:
+                temporary.write_bytes(safetensors.numpy.save(arrays))
     processes.wait_for_all()
     files = [_shard(path.resolve(), start) for start in range(0, n, size)]
     with safe_open(files[0], "np") as first:
@@ -90,9 +84,8 @@ def _shard(path: Path, start: int) -> Path:
 def _prepare(path: Path, manifest: dict[str, Any], n: int) -> tuple[int, list[int]]:
     """The folder's shard size, and the first example of each shard that it still lacks."""
     size = int(claim(path, json.loads(json.dumps(manifest)), current().shard_size))
-    for leftover in path.glob(".*"):  # the temporary file of a write that was killed
-        if leftover.is_file() and ".safetensors" in leftover.name:
-            leftover.unlink()
+    for leftover in path.glob(".partial-*"):  # from a write that was killed
+        leftover.unlink()
     return size, [start for start in range(0, n, size) if not _whole(_shard(path, start))]
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from huggingface_hub import errors as hub_errors
+from huggingface_hub import try_to_load_from_cache
 from transformer_lens.model_bridge import TransformerBridge
 from transformer_lens.model_bridge.sources import build_bridge_from_module
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
@@ -52,10 +53,14 @@ def load(
     if device is not None and device_map is not None:
         raise InterpError("Give device or device_map, not both.")
     place = None if device is None else _checked_device(device)
+    commit = "unknown"
     if isinstance(source, str | os.PathLike):
         name = os.path.expanduser(source)
         tokenizer = name if tokenizer is None else tokenizer
         source = _from_pretrained(name, place, precision, device_map, revision)
+        if not Path(name).is_dir():  # the cache keeps each revision in a folder named by its commit
+            cached = try_to_load_from_cache(name, "config.json", revision=revision)
+            commit = Path(cached).parent.name if isinstance(cached, str) else revision or commit
     elif not isinstance(source, torch.nn.Module):
         raise InterpError(f"Cannot load a {type(source).__name__}: pass a hub name, a folder or a model.")
     elif device_map is not None or revision is not None:
@@ -80,7 +85,6 @@ def load(
         raise InterpError(f"A {type(source).__name__} is neither a transformers model nor a TransformerLens one.")
 
     with _refusing(f"TransformerLens cannot run {name}"):
-        commit = getattr(config, "_commit_hash", None) or revision or "unknown"
         model = Model(tl, tokenizer, name=name, revision=commit, prepend_bos=prepend_bos)
     if expected is not None and not agree(model.survey.logits.log_softmax(-1), expected.log_softmax(-1), model.dtype):
         raise UnsupportedError(f"TransformerLens gives other logits for {name} than transformers does.")

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/ready
+
+.PHONY: demo test test-slow lint notebook run-notebooks setup
+
+demo: $(READY)
+	$(BIN)/interp report --out out/demo --overwrite
+
+test: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m "not slow"
+	PYTHONPATH=.venv/lens3 $(BIN)/pytest -m contract tests/model
+
+test-slow: $(READY)
+	$(BIN)/pytest -m slow
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+notebook: $(READY)
+	$(BIN)/jupyter lab notebooks
+
+run-notebooks: $(READY)
+	$(BIN)/python scripts/run_notebooks.py
+
+setup: $(READY)
+
+# .venv/lens3 holds transformer-lens 3.9, the last release with HookedTransformer, for the contract tests.
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev,notebooks,sae]"
+	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/lens3 transformer-lens==3.9.0 better-abc==0.0.3
+	touch $@

@@ -7,6 +7,7 @@ import numpy as np
 import xarray as xr
 from cycler import cycler
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 # Okabe and Ito's palette, which readers with any common colour-vision deficiency can tell apart.
 BLUE, RED, GREEN, ORANGE, PURPLE, SKY, YELLOW = (
@@ -53,3 +54,24 @@ def model_name(result: xr.Dataset | xr.DataArray) -> str:
     """The model's name without its publisher, for a title."""
     name = str(result.attrs.get("model", "unknown"))
     return "" if name == "unknown" else name.rstrip("/").rsplit("/", 1)[-1]
+
+
+def curve(ax: Any, x: Any, values: Any, *, band: bool = True, **style: Any) -> None:
+    """A line with its interval, from `(mean, low, high)`. NaN leaves a gap, and a point between gaps gets a dot."""
+    order = np.argsort(np.asarray(x))
+    x, (mean, low, high) = np.asarray(x)[order], (np.asarray(part)[order] for part in values)
+    (line,) = ax.plot(x, mean, **style)
+    gap = np.pad(np.isnan(mean), 1, constant_values=True)
+    if (alone := gap[:-2] & gap[2:] & ~gap[1:-1]).any():
+        ax.plot(x[alone], mean[alone], ".", color=line.get_color())
+        if band:
+            ax.vlines(x[alone], low[alone], high[alone], color=line.get_color(), alpha=0.4)
+    if band:
+        ax.fill_between(x, low, high, color=line.get_color(), alpha=0.18, linewidth=0)
+
+
+def layer_axis(ax: Any, layers: Any) -> None:
+    """Label the x axis with whole layer numbers."""
+    first, last = int(np.min(np.asarray(layers))), int(np.max(np.asarray(layers)))
+    ticks = MaxNLocator(integer=True, steps=[1, 2, 5, 10]).tick_values(first, max(last, first + 1))
+    ax.set(xlabel="Layer", xticks=[tick for tick in ticks if first <= tick <= last])

@@ -1,6 +1,7 @@
 """`Tokens`: one example as a model reads it."""
 
 import numbers
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -38,6 +39,10 @@ class Tokens:
         if told is not None:
             told = np.concatenate([told, told[-1] + 1 + np.arange(len(ids))])
         return replace(self, ids=np.concatenate([self.ids, np.asarray(ids, dtype=np.int64)]), position_ids=told)
+
+    def rng(self, seed: int) -> np.random.Generator:
+        """Random numbers that depend on this example's own tokens, and not on its place among others."""
+        return np.random.default_rng([seed, zlib.crc32(self.ids.tobytes())])
 
     def at(self, anchor: Anchor | Sequence[Anchor]) -> Ints:
         """The positions of an anchor, of a token index, or of several together, in order."""

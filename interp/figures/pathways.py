@@ -1,0 +1,106 @@
+"""The anchored ΔP figure."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from interp.errors import check_choice
+from interp.figures.registry import figure
+from interp.figures.style import GREY, PALETTE, curve, layer_axis, model_name, panels
+from interp.stats import mean_interval
+
+_CONDITIONS = {"question": "-", "random_tokens": "--", "shuffled_labels": ":"}
+_BASELINES = {"lowest_logp": "o", "layer_0": "s", "relation": "^"}
+_NAMES = {"lowest_logp": "lowest log-probability", "layer_0": "layer-0 probe", "relation": "relation alone"}
+
+
+@figure("pathways", "summary")
+def summary(results: list[xr.Dataset], *, condition: str = "question") -> Figure:
+    """A row for each model and a colour for each data set: ΔP, the share that flips, and the probe's AUROC."""
+    check_choice("condition", condition, _CONDITIONS)
+    rows = _by_model(results)
+    names = dict.fromkeys(result.attrs.get("data", "") for result in results)
+    colours = dict(zip(names, itertools.cycle(PALETTE), strict=False))
+    drawn, axes = panels(len(rows), 3, size=(4.1, 3.1), sharey="col")
+    drawn.set_figheight(drawn.get_figheight() + 0.9)
+    for (effect, share, auroc), row in zip(axes, rows, strict=True):
+        handles = []
+        for place, result in enumerate(row):
+            colour = colours[result.attrs.get("data", "")]
+            _effect(effect, result.sel(condition=condition), colour)
+            if len(row) == 1 and condition == "question":
+                _effect(effect, result.sel(condition="shuffled_labels"), GREY, band=False)
+            for name, style in _CONDITIONS.items():
+                flips = mean_interval(100 * result["q_anchored"].sel(condition=name))
+                curve(share, result["layer"], flips, band=len(row) == 1 or style == "-", color=colour, linestyle=style)
+            _auroc(auroc, result, colour, place)
+            sizes = f"n = {result.sizes['example']:,}, {int(result['correct'].sum()):,} right"
+            handles.append(Line2D([], [], color=colour, label=f"{result.attrs.get('data', 'answers')} ({sizes})"))
+        effect.set(title=model_name(row[0]), ylabel="ΔP (percentage points)")
+        share.set(title="Examples whose predicted class flips", ylabel="Share (%)")
+        auroc.set(title="Probe against its baselines (at right)", ylabel="Held-out AUROC")
+        effect.axhline(0, color=GREY, linewidth=0.6)
+        auroc.axhline(0.5, color=GREY, linewidth=0.6)
+        share.legend(handles=handles, fontsize=7.5, loc="upper left")
+        for ax in (effect, share, auroc):
+            layer_axis(ax, row[0]["layer"])
+    axes[0, 1].set_ylim(0, axes[0, 1].get_ylim()[1] * (1.05 + 0.13 * max(map(len, rows))))
+    axes[0, 2].set_ylim(top=1)
+    alone = any(len(row) == 1 for row in rows) and condition == "question"
+    used = [name for name in _BASELINES if any(name in result["baseline"] for result in results)]
+    keys = (
+        [
+            _key("Q-anchored"),
+            _key("A-anchored", linestyle="--"),
+            *[_key("the same, shuffled labels", color=GREY)] * alone,
+        ],
+        [_key(name.replace("_", " "), linestyle=style) for name, style in _CONDITIONS.items()],
+        [_key("probe"), _key("shuffled labels", linestyle=":")]
+        + [_key(_NAMES[name], marker=_BASELINES[name], linestyle="") for name in used],
+    )
+    for ax, handles in zip(axes[-1], keys, strict=True):
+        if (sizes_legend := ax.get_legend()) is not None:
+            ax.add_artist(sizes_legend)
+        ax.legend(handles=handles, loc="upper center", bbox_to_anchor=(0.5, -0.18), ncols=2, fontsize=8)
+    return drawn
+
+
+def _by_model(results: list[xr.Dataset]) -> list[list[xr.Dataset]]:
+    """Results of one model share a row, unless they are of the same data set too."""
+    rows: list[list[xr.Dataset]] = []
+    for result in results:
+        for row in rows:
+            same_model = all(row[0].attrs[key] == result.attrs[key] for key in ("model", "fingerprint"))
+            if same_model and all(other.attrs.get("data") != result.attrs.get("data") for other in row):
+                row.append(result)
+                break
+        else:
+            rows.append([result])
+    return rows
+
+
+def _effect(ax: Any, result: xr.Dataset, colour: str, *, band: bool = True) -> None:
+    for members, style in ((result["q_anchored"], "-"), (~result["q_anchored"], "--")):
+        means = mean_interval(result["delta_p"].where(members))
+        curve(ax, result["layer"], means, band=band, color=colour, linestyle=style, linewidth=1.5 if band else 1)
+
+
+def _auroc(ax: Any, result: xr.Dataset, colour: str, place: int) -> None:
+    for name in ("question", "shuffled_labels"):
+        values = [result[f"auroc{end}"].sel(condition=name) for end in ("", "_low", "_high")]
+        curve(ax, result["layer"], values, band=name == "question", color=colour, linestyle=_CONDITIONS[name])
+    layers = result["layer"].values
+    step = max(np.ptp(layers), 1) / 40
+    for number, name in enumerate(result["baseline"].values):
+        value, low, high = (float(result[f"baseline_auroc{end}"].sel(baseline=name)) for end in ("", "_low", "_high"))
+        x = layers.max() + step * (3 + number + 3.5 * place)
+        ax.plot([x, x], [low, high], color=colour, linewidth=0.8)
+        ax.plot(x, value, marker=_BASELINES[name], color=colour, markersize=4)
+
+
+def _key(label: str, **style: Any) -> Line2D:
+    return Line2D([], [], label=label, **{"color": "black", "markersize": 4} | style)

@@ -1,0 +1,5 @@
+"""Where a model knows that it is wrong: pathways, neurons and detectors."""
+
+from interp.truth.anchored import pathways
+
+__all__ = ["pathways"]

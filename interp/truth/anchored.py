@@ -1,0 +1,151 @@
+"""`pathways`: anchored ΔP, after Luo et al. 2026."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from scipy.special import expit
+
+from interp.engine.capture import origin_of
+from interp.engine.progress import advance, progress
+from interp.engine.shards import Folder
+from interp.errors import check_choice
+from interp.model import Model
+from interp.prompts import Prompts, Tokens
+from interp.results import stamp
+from interp.stats import Floats
+from interp.truth.auroc import auroc_variables
+from interp.truth.evidence import (
+    ProbeSite,
+    ProbeToken,
+    Reading,
+    check_answers,
+    gather,
+    groups_of,
+    knocked_out,
+    labels_of,
+)
+from interp.truth.exact import Exact, RandomFrom, random_tokens, with_exact
+from interp.truth.probes import DEFAULT_C, Bools, CrossFit, check_classes, grouped_folds
+
+CONDITIONS = ("question", "random_tokens", "shuffled_labels")
+
+
+def pathways(
+    model: Model,
+    answers: Prompts,
+    *,
+    site: ProbeSite = "mlp_out",
+    token: ProbeToken = "last",
+    layers: int | Iterable[int] | None = None,
+    exact: Exact = None,
+    mode: Literal["scores", "weights"] = "scores",
+    random_from: RandomFrom = "prompt",
+    folds: int = 5,
+    c: float = DEFAULT_C,
+    seed: int = 0,
+    folder: Folder = None,
+) -> xr.Dataset:
+    """Does a probe of correctness need the question, or only the answer?
+
+        result = ip.truth.pathways(model, ip.answer(model, "builtin"))
+
+    At each layer a cross-fitted probe predicts `correct` from one activation. Later tokens are then stopped from
+    attending to the exact question tokens. With ŷ the class predicted on the clean run,
+    ΔP = 100 × (P_knockout(ŷ) − P_clean(ŷ)), and an example is Q-anchored if the predicted class flips.
+
+    `exact` is anchor names, or a function from a question to words or spans in it. By default it is the subject and
+    the property asked about, or the content words of a question with no subject.
+
+    Returns `delta_p` and `q_anchored` `(condition, example, layer)`; `auroc(condition, layer)` on clean activations and
+    `baseline_auroc(baseline)`, each with `_low` and `_high`; and `probe_p(example, layer)`, `correct` and `fold`.
+
+    One knockout both defines the two groups and is measured, so a gap between their ΔP appears even for a probe of
+    noise. The evidence is the share that flips under `question` against `random_tokens`, and the AUROC against
+    `shuffled_labels` and the baselines.
+    """
+    check_answers(model, answers, "question", "answer")
+    check_choice("random_from", random_from, ("question", "prompt"))
+    reading, chosen, labels, groups = Reading(site, token), model.layers(layers), labels_of(answers), groups_of(answers)
+    check_classes(labels, groups, folds)
+    marked, rule = with_exact(answers, exact)
+    # Layer 0 is a baseline, so it is read whether or not it is asked for.
+    found = knockout_passes(
+        model, model.encode(marked), reading, (*sorted({0, *chosen}),), mode, random_from, seed, folder
+    )
+
+    fold_of, shuffled = grouped_folds(labels, groups, folds, seed), shuffled_labels(labels, seed)
+    effects, logits = [], []
+    with progress("probes", len(chosen)):
+        for layer in chosen:
+            clean, question, random = (found[name].sel(layer=layer).values for name in ("clean", *CONDITIONS[:2]))
+            probe, noise = CrossFit(clean, labels, fold_of, c), CrossFit(clean, shuffled, fold_of, c)
+            effects.append([probe.effect(clean, question), probe.effect(clean, random), noise.effect(clean, question)])
+            logits.append([probe.logit(clean), noise.logit(clean)])
+            advance()
+    delta_p, flipped = np.array(effects).transpose(2, 1, 3, 0)
+    real, null = np.array(logits).transpose(1, 0, 2)
+    first = found["clean"].sel(layer=0).values
+    baselines = {
+        "lowest_logp": found["confidence"].sel(statistic="min_logp").values,
+        "layer_0": real[chosen.index(0)] if 0 in chosen else CrossFit(first, labels, fold_of, c).logit(first),
+    }
+    if "relation" in answers.table and answers.table["relation"].nunique() > 1:
+        baselines["relation"] = _relation_rates(answers.table["relation"], labels, fold_of)
+
+    experiment, control = (
+        auroc_variables("auroc", scores, y, groups, ("layer",), seed)
+        for scores, y in ((real, labels), (null, shuffled))
+    )
+    dims = ("condition", "example", "layer")
+    variables: dict[str, Any] = {
+        "delta_p": (dims, delta_p, {"units": "percentage points"}),
+        "q_anchored": (dims, flipped.astype(bool)),
+        **{key: (("condition", "layer"), [part, part, control[key][1]]) for key, (_, part) in experiment.items()},
+        **auroc_variables("baseline_auroc", list(baselines.values()), labels, groups, ("baseline",), seed),
+        "probe_p": (("example", "layer"), expit(real.T)),
+        "correct": ("example", labels),
+        "fold": ("example", fold_of),
+    }
+    coords = {
+        "condition": list(CONDITIONS),
+        "example": np.arange(len(answers)),
+        "layer": list(chosen),
+        "baseline": list(baselines),
+    }
+    settings = {"site": site, "token": token, "exact": rule, "mode": mode, "random_from": random_from, "c": c}
+    result = xr.Dataset(variables, coords)
+    return stamp(result, "pathways", origin_of(model, answers), seed=seed, folds=folds, **settings)
+
+
+def knockout_passes(
+    model: Model,
+    examples: Sequence[Tokens],
+    reading: Reading,
+    layers: tuple[int, ...],
+    mode: str,
+    random_from: RandomFrom,
+    seed: int,
+    folder: Folder = None,
+) -> xr.Dataset:
+    """All the model passes of `pathways`: clean, with E_Q knocked out, and with random tokens knocked out."""
+    drawn = [random_tokens(example, random_from, seed) for example in examples]
+    variants = {
+        "question": lambda index, clean: knocked_out(clean, examples[index].at("exact"), mode),
+        "random_tokens": lambda index, clean: knocked_out(clean, drawn[index], mode),
+    }
+    settings = {"mode": mode, "random_from": random_from, "seed": seed}
+    return gather(
+        model, examples, reading, layers, variants, confidence=True, stage="pathways", folder=folder, settings=settings
+    )
+
+
+def shuffled_labels(labels: Bools, seed: int) -> Bools:
+    return np.random.default_rng([seed, 1]).permutation(labels)
+
+
+def _relation_rates(relations: pd.Series, labels: Bools, folds: np.ndarray) -> Floats:
+    indicators = pd.get_dummies(relations).to_numpy(dtype=float)
+    return CrossFit(indicators, labels, folds, c=1.0).logit(indicators)

@@ -1,0 +1,90 @@
+"""Linear probes, and the grouped folds that they are cross-fitted on. Everything here works on plain arrays."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy.special import expit, logit
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import StratifiedGroupKFold
+from sklearn.preprocessing import StandardScaler
+
+from interp.errors import InterpError, check_count, warn
+from interp.stats import Floats
+
+Bools = NDArray[np.bool_]
+
+DEFAULT_C = 0.01
+_RELIABLE = 30
+
+
+@dataclass(frozen=True)
+class Probe:
+    """P(label) = σ(x · weight + bias), on raw activations."""
+
+    weight: Floats
+    bias: float
+
+    def logit(self, x: ArrayLike) -> Floats:
+        return np.asarray(x, dtype=np.float64) @ self.weight + self.bias
+
+    def probability(self, x: ArrayLike) -> Floats:
+        return expit(self.logit(x))
+
+
+def fit_probe(x: ArrayLike, labels: Bools, c: float = DEFAULT_C) -> Probe:
+    """L2-regularised logistic regression on standardised inputs. With one class only, it gives the smoothed rate."""
+    inputs = np.asarray(x, dtype=np.float64)
+    if labels.all() or not labels.any():
+        return Probe(np.zeros(inputs.shape[1]), float(logit((labels.sum() + 0.5) / (len(labels) + 1))))
+    scaler = StandardScaler().fit(inputs)
+    fitted = LogisticRegression(C=c, max_iter=1000).fit(scaler.transform(inputs), labels)
+    weight = fitted.coef_[0] / scaler.scale_
+    return Probe(weight, float(fitted.intercept_[0] - scaler.mean_ @ weight))
+
+
+class CrossFit:
+    """A probe for each fold, fitted on the other folds, so that no example is scored by a probe that saw it."""
+
+    def __init__(self, x: ArrayLike, labels: Bools, folds: NDArray[Any], c: float = DEFAULT_C) -> None:
+        inputs = np.asarray(x)
+        self.folds = folds
+        self.probes = {fold: fit_probe(inputs[folds != fold], labels[folds != fold], c) for fold in np.unique(folds)}
+
+    def logit(self, x: ArrayLike) -> Floats:
+        inputs, out = np.asarray(x), np.empty(len(self.folds))
+        for fold, probe in self.probes.items():
+            out[self.folds == fold] = probe.logit(inputs[self.folds == fold])
+        return out
+
+    def effect(self, clean: ArrayLike, changed: ArrayLike) -> tuple[Floats, Bools]:
+        """ΔP of the class predicted on `clean`, in percentage points, and whether the predicted class flips."""
+        before, after = self.logit(clean), self.logit(changed)
+        return 100 * np.where(before > 0, 1, -1) * (expit(after) - expit(before)), (before > 0) != (after > 0)
+
+
+def grouped_folds(labels: Bools, groups: NDArray[Any], count: int, seed: int) -> NDArray[np.int64]:
+    """Each example's fold. A group stays in one fold, and the folds have about the same share of each class."""
+    folds = np.empty(len(labels), dtype=np.int64)
+    splitter = StratifiedGroupKFold(min(count, len(np.unique(groups))), shuffle=True, random_state=seed)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The least populated class")
+        for fold, (_, held_out) in enumerate(splitter.split(labels, labels, groups)):
+            folds[held_out] = fold
+    return folds
+
+
+def check_classes(labels: Bools, groups: NDArray[Any], folds: int, names: tuple[str, str] = ("right", "wrong")) -> None:
+    """Refuse labels with too few of a class to have one in every fold, and warn where there are barely enough."""
+    check_count("folds", folds, 2)
+    counts = f"{labels.sum()} {names[0]} and {(~labels).sum()} {names[1]} answers"
+    fewest = min(len(np.unique(groups[labels == value])) for value in (True, False))
+    if fewest < folds:
+        raise InterpError(
+            f"There are {counts}, too few to fit a probe: it needs at least {folds} of each, on different subjects. "
+            "Use more questions, or another model."
+        )
+    if min(labels.sum(), (~labels).sum()) < _RELIABLE:
+        warn(f"There are only {counts}, so the probes are noisy: mind the intervals.")

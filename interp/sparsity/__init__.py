@@ -1,0 +1,36 @@
+"""Sparsity, norms and Gini of representations, with and without a transformation."""
+
+from interp.sparsity.affine import Affine, FillerAffine
+from interp.sparsity.comparison import compare, sweep
+from interp.sparsity.filler import Filler, question_prompts
+from interp.sparsity.measurement import by_unit, measure
+from interp.sparsity.metrics import gini, hoyer, kurtosis, l0, l1, l2, relative_sparsity
+from interp.sparsity.redistribution import Redistribution
+from interp.sparsity.representations import PCA, Rotation, Whitening
+from interp.sparsity.sae import SAE
+from interp.sparsity.vectors import GAUSSIAN_GINI, METRICS
+
+__all__ = [
+    "GAUSSIAN_GINI",
+    "METRICS",
+    "PCA",
+    "SAE",
+    "Affine",
+    "Filler",
+    "FillerAffine",
+    "Redistribution",
+    "Rotation",
+    "Whitening",
+    "by_unit",
+    "compare",
+    "gini",
+    "hoyer",
+    "kurtosis",
+    "l0",
+    "l1",
+    "l2",
+    "measure",
+    "question_prompts",
+    "relative_sparsity",
+    "sweep",
+]

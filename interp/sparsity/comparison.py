@@ -1,0 +1,135 @@
+"""`compare` and `sweep`: what transformations do to a site's activations."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from interp.engine.capture import origin_of
+from interp.engine.shards import Folder
+from interp.errors import InterpError
+from interp.model import Examples, Model
+from interp.prompts import Anchor
+from interp.results import settings_of, stamp
+from interp.sparsity.behaviour import Behaviour
+from interp.sparsity.conditions import CONDITIONS, Conditions, named, paired_columns
+from interp.sparsity.paired import difference, paired
+from interp.sparsity.pooled import thresholds
+from interp.sparsity.profiles import SHARES, profiles
+from interp.sparsity.sae import SAE
+from interp.sparsity.vectors import METRICS
+
+
+def compare(
+    model: Model,
+    prompts: Examples,
+    transform: Any,
+    *,
+    site: str = "gate",
+    layers: int | Iterable[int] | None = (0,),
+    at: Anchor | Sequence[Anchor] | None = None,
+    threshold: float | None = None,
+    cost: bool | int = False,
+    questions: Any = None,
+    max_new_tokens: int = 16,
+    fit_on: Examples | None = None,
+    seed: int = 0,
+    folder: Folder = None,
+) -> xr.Dataset:
+    """Measure the same tokens without and with a transformation.
+
+        ip.plot(ip.sparsity.compare(model, prompts, ip.sparsity.Filler("/", 55), cost=50))
+
+    `transform` acts in the model (`Filler`, `Affine`, `FillerAffine`, `Redistribution` or any `ip.Edit`) or on the
+    representation (`Rotation`, `PCA`, `Whitening`, `SAE`, a scikit-learn transformer, or a function of a `(token,
+    unit)` tensor). A list, or a dict by name, compares each on its own and adds the first dimension `transform`.
+    What needs fitting is fitted on `fit_on`, or else on the half of the prompts that an example is not in.
+
+    The tokens of `at` are measured: by default all, or if there are fillers, the real tokens after them. `threshold`
+    is by default each layer's median magnitude without the transformation. Only `layers` and those before are run.
+
+    Returns:
+
+    - `sparsity`, `l0`, `l1`, `l2`, `gini`, `hoyer`, `kurtosis` `(condition, example, layer)`: the mean over tokens.
+    - `delta (metric, example, layer)`, with − without; and by `(metric, layer)` its `delta_mean`, the 95% bootstrap
+      interval `delta_low` to `delta_high`, and a permutation `p_value`, not corrected for the number of cells.
+    - `density` at `activation` `(condition, layer, bin)`, and `lorenz (condition, layer, share)`.
+    - With `cost=True`, or a number of examples to sample, which takes whole passes: `loss (condition, example)` in
+      nats for the token after each measured one, and `kl (example)`, KL(without ‖ with) after the last token.
+    - With `questions` (what `ip.answer` takes or returns): `correct (condition, question)`, answered under the
+      transformation. Changes in cost are summed up in `cost_mean`, `cost_low`, `cost_high` and `cost_p_value`.
+
+    `sparsity`, `l1` and `l2` move with scale alone; `gini` and `hoyer` do not. With many examples a tiny change has a
+    small p-value, so read the interval.
+    """
+    transforms, several = named(transform)
+    conditions = Conditions(
+        model, prompts, list(transforms.values()), site=site, layers=layers, at=at, fit_on=fit_on, seed=seed
+    )
+    chat = bool(getattr(prompts, "chat", False))
+    behaviour = Behaviour(conditions, cost, questions, chat=chat, max_new_tokens=max_new_tokens, seed=seed)
+    fixed = thresholds(conditions, threshold, folder)
+    found = profiles(conditions, fixed, folder)
+
+    metrics, both = found["metrics"], ("transform", "condition")
+    delta = difference(metrics[:1], metrics[1:])
+    summary = zip(
+        ("delta_mean", "delta_low", "delta_high", "p_value"), paired(np.moveaxis(delta, 2, 0), seed), strict=True
+    )
+    result = xr.Dataset(
+        {name: ((*both, "example", "layer"), paired_columns(metrics[:, i])) for i, name in enumerate(METRICS)}
+        | {"delta": (("transform", "metric", "example", "layer"), delta)}
+        | {name: (("transform", "metric", "layer"), values) for name, values in summary}
+        | {
+            "density": ((*both, "layer", "bin"), paired_columns(found["density"])),
+            "activation": ((*both, "layer", "bin"), paired_columns(found["centres"])),
+            "lorenz": ((*both, "layer", "share"), paired_columns(found["lorenz"])),
+            "threshold": (("layer",), fixed),
+            "tokens": (("example",), [len(positions) for positions in conditions.reader.positions]),
+        },
+        {
+            "transform": list(transforms),
+            "condition": CONDITIONS,
+            "example": np.arange(len(conditions.examples)),
+            "layer": list(conditions.reader.layers),
+            "metric": list(METRICS),
+            "share": SHARES,
+        },
+    ).merge(behaviour.measure(folder))
+    if any(isinstance(one, SAE) for one in conditions.transforms):
+        result["reconstruction_error"] = ("transform", "example", "layer"), found["error"]
+    settings = conditions.settings | {
+        "transform": list(transforms) if several else next(iter(transforms)),
+        "threshold": "median" if threshold is None else threshold,
+        "cost": cost,
+        "fit_on": None if fit_on is None else "other prompts",
+    }
+    if questions is not None:
+        settings["max_new_tokens"] = max_new_tokens
+    result = result if several else result.isel(transform=0)
+    return stamp(result, "sparsity", origin_of(model, prompts), seed=seed, **settings)
+
+
+def sweep(
+    model: Model,
+    prompts: Examples,
+    make: Callable[[Any], Any],
+    values: Iterable[float],
+    *,
+    name: str = "value",
+    **options: Any,
+) -> xr.Dataset:
+    """`compare` the transformation `make(value)` for each of `values`, against one untransformed run.
+
+        ip.plot(ip.sparsity.sweep(model, prompts, lambda n: Filler("/", n), [0, 8, 32, 128], name="fillers"))
+
+    `options` are those of `compare`, and so is the result, with the dimension `transform` labelled by `values`.
+    `name` says what those are, for the figure. The points of a sweep share their examples, so their errors are alike.
+    """
+    values = values.tolist() if hasattr(values, "tolist") else list(values)
+    if len(set(values)) < len(values) or not callable(make):
+        raise InterpError("A sweep takes a function from a value to a transformation, and then distinct values.")
+    result = compare(model, prompts, [make(value) for value in values], **options).assign_coords(transform=values)
+    settings = settings_of(result) | {"parameter": name}
+    return stamp(result, "sparsity", result.attrs, seed=result.attrs["seed"], **settings)

@@ -1,0 +1,65 @@
+"""The activation redistribution module (ARM) of Shi et al. 2025."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from interp.engine.edits import Edit
+from interp.errors import InterpError, check_count
+from interp.sparsity.metrics import as_floats
+
+
+@dataclass(frozen=True, repr=False)
+class Redistribution:
+    """Give the entries of `gate` that are nearest zero new, random magnitudes.
+
+        ip.sparsity.compare(model, prompts, ip.sparsity.Redistribution())
+
+    For each token, take the share of magnitudes under ε = 1.4826 · c · MAD(|a|), clipped to `shares`. That share of
+    the entries, the nearest to zero, keep their sign and draw a magnitude uniformly: up to the `percentile` of the
+    token's values if positive or zero, and up to |min a| if negative. `.edit` is the same as an `ip.Edit`.
+
+    A token's draws follow from `seed` and from which of its units are largest, and from nothing else in the prompt or
+    the batch. In half precision, rounding can change which those are, and with them the draws.
+    """
+
+    _: KW_ONLY
+    c: float = 0.13
+    shares: tuple[float, float] = (0.02, 0.25)
+    percentile: float = 99.5
+    seed: int = 0
+    layers: Any = 0
+    at: Any = "all"
+
+    def __post_init__(self) -> None:
+        check_count("seed", self.seed, minimum=0)
+        ordered = np.shape(self.shares) == (2,) and 0 <= self.shares[0] <= self.shares[1] <= 1
+        if not (ordered and self.c >= 0 and 0 <= self.percentile <= 100):
+            raise InterpError(f"{self} needs c ≥ 0, shares (low, high) within 0 to 1, and a percentile from 0 to 100.")
+
+    def __repr__(self) -> str:
+        changed = [f"{name}={value!r}" for name, value in vars(self).items() if value != getattr(type(self), name)]
+        return f"Redistribution({', '.join(changed)})"
+
+    def __call__(self, x: Float[Tensor, "token unit"]) -> Float[Tensor, "token unit"]:
+        values = as_floats(x)
+        size, n = np.abs(values), values.shape[-1]
+        deviation = np.median(np.abs(size - np.median(size, -1, keepdims=True)), -1, keepdims=True)
+        share = np.clip((size < 1.4826 * self.c * deviation).mean(-1), *self.shares)
+        top, bottom = np.maximum(np.percentile(values, self.percentile, axis=-1), 0), values.min(-1)
+        keys = np.stack([part.argmax(-1) for part in np.array_split(values, min(4, n), axis=-1)], axis=-1)
+        changed = values.copy()
+        for token, row in enumerate(values):
+            count = round(share[token] * n)
+            nearest = np.argpartition(size[token], max(count - 1, 0))[:count]
+            draws = np.random.default_rng([self.seed, *keys[token]]).random(n)[nearest]
+            changed[token, nearest] = draws * np.where(row[nearest] < 0, bottom[token], top[token])
+        return torch.from_numpy(changed).to(x)
+
+    @property
+    def edit(self) -> Edit:
+        return Edit("gate", self, layers=self.layers, at=self.at)

@@ -1,0 +1,158 @@
+"""Transformations of the representation, which leave the model's run as it is."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from interp.errors import InterpError, check_count, warn
+from interp.model.kernels import linear
+from interp.sparsity.metrics import as_floats
+
+Map = Callable[[Float[Tensor, "token unit"]], Any]
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """A uniformly random orthogonal change of basis. It keeps L2, and shows how much sparsity is the basis's own."""
+
+    _: KW_ONLY
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_count("seed", self.seed, minimum=0)
+
+    def __call__(self, x: Float[Tensor, "token unit"]) -> Float[Tensor, "token unit"]:
+        return _product(x, _orthogonal(x.shape[-1], self.seed))
+
+
+@functools.lru_cache(maxsize=4)
+def _orthogonal(size: int, seed: int) -> Float[Tensor, "unit unit"]:
+    q, r = torch.linalg.qr(torch.randn(size, size, generator=torch.Generator().manual_seed(seed)))
+    return (q * r.diagonal().sign()).contiguous()
+
+
+def _product(x: Tensor, rows: Tensor) -> Tensor:
+    with torch.no_grad():
+        return linear(x.float(), rows.to(x.device))
+
+
+class Moments:
+    """The mean and covariance of a stream of vectors, in float64."""
+
+    def __init__(self) -> None:
+        self.n = 0
+
+    def update(self, x: Float[Tensor, "token unit"]) -> None:
+        if not self.n:
+            # Sums about a point near the mean lose no digits when the mean is far larger than the spread.
+            self.origin = x.double().mean(0)
+            self.total = torch.zeros_like(self.origin)
+            self.products = self.origin.new_zeros(x.shape[1], x.shape[1])
+        centred = x.double() - self.origin
+        self.n += len(x)
+        self.total += centred.sum(0)
+        self.products.addmm_(centred.T, centred)
+
+    def axes(self) -> tuple[Float[Tensor, " unit"], Float[Tensor, " axis"], Float[Tensor, "axis unit"]]:
+        """The mean, and the variances and principal axes from the largest down."""
+        if self.n < 2:
+            raise InterpError(f"A covariance cannot be fitted on {self.n} token: give more prompts.")
+        offset = self.total / self.n
+        variances, columns = torch.linalg.eigh((self.products - self.n * offset.outer(offset)) / (self.n - 1))
+        axes = columns.T.flip(0)
+        signs = axes.gather(1, axes.abs().argmax(1, keepdim=True)).sign()
+        return self.origin + offset, variances.flip(0), axes * signs
+
+
+@dataclass(frozen=True, eq=False)
+class Projection:
+    """A fitted map, x ↦ rows · (x − mean)."""
+
+    mean: Float[Tensor, " unit"]
+    rows: Float[Tensor, "axis unit"]
+
+    def __call__(self, x: Float[Tensor, "token unit"]) -> Float[Tensor, "token axis"]:
+        return _product(x - self.mean.to(x.device), self.rows)
+
+
+class FromCovariance:
+    """A transformation that is fitted on the mean and covariance alone."""
+
+    def fit(self, x: Float[Tensor, "token unit"]) -> Projection:
+        """The map for these vectors. `compare` fits its own, on other examples than it measures."""
+        moments = Moments()
+        moments.update(torch.as_tensor(x))
+        return self.from_moments(moments)
+
+    def from_moments(self, moments: Moments) -> Projection:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class PCA(FromCovariance):
+    """Coordinates on the first `components` principal axes (by default, all), about the mean."""
+
+    components: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.components is not None:
+            check_count("components", self.components)
+
+    def __repr__(self) -> str:
+        return f"PCA({self.components or ''})"
+
+    def from_moments(self, moments: Moments) -> Projection:
+        mean, _, axes = moments.axes()
+        if (self.components or 0) > len(axes):
+            raise InterpError(f"{self} asks for more components than the site's {len(axes)} units.")
+        _warn_if_few(self, moments.n, self.components or len(axes))
+        return Projection(mean.float(), axes[: self.components].float().contiguous())
+
+
+@dataclass(frozen=True)
+class Whitening(FromCovariance):
+    """Σ^(−1/2) · (x − mean): the whitening (ZCA) that stays nearest to the original units.
+
+    Directions with under `tolerance` times the largest variance are dropped, since they hold only rounding. On other
+    examples the covariance is near the identity only if the fit saw many times more tokens than there are units.
+    """
+
+    _: KW_ONLY
+    tolerance: float = 1e-10
+
+    def __repr__(self) -> str:
+        return "Whitening()" if self.tolerance == Whitening.tolerance else f"Whitening(tolerance={self.tolerance})"
+
+    def from_moments(self, moments: Moments) -> Projection:
+        mean, variances, axes = moments.axes()
+        _warn_if_few(self, moments.n, len(axes))
+        kept = variances > self.tolerance * variances[0]
+        return Projection(mean.float(), ((axes[kept].T * variances[kept].rsqrt()) @ axes[kept]).float())
+
+
+def _warn_if_few(transform: object, tokens: int, axes: int) -> None:
+    if tokens < 2 * axes:
+        warn(f"{transform} fits {axes} axes on only {tokens} tokens, so many are noise: give more prompts, or fit_on=.")
+
+
+def mapped(transform: object, function: Map, vectors: np.ndarray) -> np.ndarray:
+    """`function` of a copy of `vectors`, checked to be one finite vector for each."""
+    with torch.no_grad():
+        found = function(torch.tensor(vectors))
+    found = found.toarray() if hasattr(found, "toarray") else found
+    if tuple(getattr(found, "shape", ()))[:-1] != (len(vectors),) or not found.shape[-1]:
+        what = f"shape {tuple(found.shape)}" if hasattr(found, "shape") else type(found).__name__
+        raise InterpError(f"{name_of(transform)} must return (token, unit) for {len(vectors)} tokens, not {what}.")
+    if not np.isfinite(found := as_floats(found)).all():
+        raise InterpError(f"{name_of(transform)} gave NaN or infinity: make it finite for every token.")
+    return found
+
+
+def name_of(transform: object) -> str:
+    return " ".join(str(getattr(transform, "__name__", None) or repr(transform)).split())

@@ -48,9 +48,9 @@ def encode_continuation(text: str, tokenizer: Any) -> Ints:
 
 def decode_continuation(ids: Sequence[int], tokenizer: Any) -> str:
     """The text of `ids` where they follow other text, with the leading space that SentencePiece would drop."""
-    lead = tokenizer.convert_tokens_to_ids("0")
+    lead = tokenizer.convert_tokens_to_ids(".")
     text = tokenizer.decode([lead, *ids], skip_special_tokens=True, clean_up_tokenization_spaces=False)
-    return str(text).removeprefix("0")
+    return str(text).removeprefix(".")
 
 
 def encode_targets(

@@ -24,6 +24,10 @@ from .errors import UnsupportedError as UnsupportedError
 from .figures import plot as plot
 from .model import Model as Model
 from .model import load as load
+from .patching import knockout as knockout
+from .patching import noise as noise
+from .patching import patch as patch
+from .patching import sweep as sweep
 from .prompts import Prompts as Prompts
 from .results import open_result as open_result
 from .results import save as save

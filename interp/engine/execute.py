@@ -29,7 +29,9 @@ _BATCHES_PER_WAVE = 16
 def execute(model: Model, jobs: Iterable[Job], *, grad: bool = False) -> Iterator[Output]:
     """The output of each job, in order. Jobs are taken as they are needed, so a generator of them keeps memory flat.
 
-    Put a job's branches right after it. With `grad`, outputs keep their graph back to the tensors that the jobs' ops
+    Put a job's branches right after it: it is then scored before them.
+
+    With `grad`, outputs keep their graph back to the tensors that the jobs' ops
     use; the model's own weights get no gradient. Every graph stays in memory while its outputs do.
     """
     run = run_tuned if engine_for(model) == "tuned" else run_plain

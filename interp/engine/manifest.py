@@ -18,17 +18,22 @@ from interp.results import FORMAT_VERSION, atomic_write
 def describe(model: Model, examples: Sequence[Tokens], settings: Mapping[str, Any]) -> dict[str, Any]:
     if model.has_user_hooks:
         raise InterpError("A run folder cannot record the hooks that are on this model: remove them, or use edits.")
+    origin = model.origin
+    return {
+        "model": {name: origin[name] for name in ("model", "fingerprint", "dtype", "weights")},
+        "data": {"examples": len(examples), "hash": digest(examples)},
+        "settings": {name: _recorded(value) for name, value in settings.items()},
+    }
+
+
+def digest(examples: Sequence[Tokens]) -> str:
+    """A hash of the tokens and anchors of `examples`, in order."""
     data = hashlib.sha256()
     for example in examples:
         anchors = sorted((name, positions.tolist()) for name, positions in example.anchors.items())
         told = None if example.position_ids is None else example.position_ids.tolist()
         data.update(json.dumps([example.ids.tolist(), anchors, told]).encode())
-    origin = model.origin
-    return {
-        "model": {name: origin[name] for name in ("model", "fingerprint", "dtype", "weights")},
-        "data": {"examples": len(examples), "hash": data.hexdigest()[:16]},
-        "settings": {name: _recorded(value) for name, value in settings.items()},
-    }
+    return data.hexdigest()[:16]
 
 
 def claim(stage: Path, manifest: dict[str, Any], shard_size: int) -> int:
@@ -73,6 +78,8 @@ def _recorded(value: Any) -> Any:
     if isinstance(value, list | tuple | range):
         items = [_recorded(item) for item in value]
         return items if len(items) <= 128 else hashlib.sha256(json.dumps(items).encode()).hexdigest()[:16]
+    if isinstance(value, dict):
+        return {str(name): _recorded(item) for name, item in value.items()}
     if dataclasses.is_dataclass(value):
         parts = {field.name: _recorded(getattr(value, field.name)) for field in dataclasses.fields(value)}
         return {type(value).__name__: parts}

@@ -1,0 +1,38 @@
+"""The heads of Wang et al. 2022 in GPT-2, each under the corruption that should expose it."""
+
+import pytest
+
+import interp as ip
+
+pytestmark = pytest.mark.pretrained
+
+NAMES = ["Mary", "John", "Tom", "James", "Dan", "Sarah", "Martin", "Amy", "Paul", "Kate", "Alice", "Mark"]
+
+
+ROWS = [{"io": NAMES[i], "s": NAMES[i + 1], "x": NAMES[i - 3], "y": NAMES[i - 4], "z": NAMES[i - 5]} for i in range(8)]
+
+
+def prompts(receiver, other, giver):
+    pairs = [(row[receiver], row[other])[:: 1 if number % 2 else -1] for number, row in enumerate(ROWS)]
+    return [
+        f"When {a} and {b} went to the store, {row[giver]} gave a drink to"
+        for (a, b), row in zip(pairs, ROWS, strict=True)
+    ]
+
+
+def ranked(model, base, source):
+    """Heads by what their output at the last token does to the logit difference, lowest first."""
+    target, contrast = ([f" {row[name]}" for row in ROWS] for name in ("io", "s"))
+    found = ip.patch(model, base=base, source=source, target=target, contrast=contrast, site="head", at="last")
+    return list(found["delta_logit_diff"].mean("example").to_series().sort_values().index)
+
+
+def test_restoring_among_three_new_names_finds_the_name_movers_and_the_negative_heads(pretrained):
+    heads = ranked(pretrained("openai-community/gpt2"), prompts("x", "y", "z"), prompts("io", "s", "s"))
+    assert heads[::-1][:3] == [(9, 9), (9, 6), (10, 0)]
+    assert heads[:2] == [(10, 7), (11, 10)]
+
+
+def test_corrupting_with_another_giver_finds_the_s_inhibition_heads(pretrained):
+    heads = ranked(pretrained("openai-community/gpt2"), prompts("io", "s", "s"), prompts("io", "s", "io"))
+    assert {(7, 9), (8, 6), (8, 10)} <= set(heads[:4])

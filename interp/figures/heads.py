@@ -1,0 +1,141 @@
+"""Head roles by layer range, and on a map of layers and heads."""
+
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from matplotlib.colors import to_rgb
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
+from scipy.optimize import isotonic_regression
+
+from interp.errors import check_choice
+from interp.figures.registry import figure
+from interp.figures.style import BLUE, GREEN, ORANGE, PURPLE, RED, SKY, YELLOW, layer_axis, model_name, panels
+
+# Roles that say little of what a head is for are grey. A family has one colour and letter in every figure.
+_KNOWN = {
+    "previous_token": (SKY, "P"),
+    "duplicate_token": (BLUE, "D"),
+    "induction": (GREEN, "I"),
+    "algorithmic": (ORANGE, "A"),
+    "knowledge": (RED, "K"),
+    "linguistic": (PURPLE, "L"),
+    "translation": (YELLOW, "T"),
+    "suppression": ("#332288", "S"),
+}
+_LAST = {"self": ("#777777", "="), "sink": ("#C4C4C4", ""), "unclassified": ("#F2F2F2", "")}
+_SPARE = ("#882255", "#44AA99", "#999933", "#661100", "#AA4499", "#117733", "#DDCC77", "#6699CC")  # Paul Tol's
+_HATCHES = ("", "///", "...", "\\\\\\", "xxx", "---")
+_LINE = 3.9  # the height of a label, in percent of a bar
+
+
+@figure("head_ranges", "bars")
+def bars(results: list[xr.Dataset], *, by: str = "family") -> Figure:
+    """Stacked shares in each layer range, by "family" or by "role"."""
+    check_choice("by", by, ("family", "role"))
+    shares = [100 * result["share"].to_pandas().T.groupby(result[by].values, sort=False).sum() for result in results]
+    styles = _styles(name for share in shares for name in share.index[share.any(axis=1)])
+    most = max(result.sizes["layer_range"] for result in results)
+    drawn, axes = panels(1, len(results), size=(0.5 + 1.02 * max(most, 2), 4.4), sharey=True)
+    for ax, result, share in zip(axes[0], results, shares, strict=True):
+        for x in range(share.shape[1]):
+            present = [name for name in styles if name in share.index and share.iloc[:, x][name] > 0]
+            _stack(ax, x, share.iloc[:, x][present].to_numpy(), [styles[name][0] for name in present])
+        ticks = []
+        for name, heads, total in zip(
+            share.columns, result["heads"].values, result["count"].values.sum(1), strict=True
+        ):
+            ticks.append(f"{name}\n{_counted(heads, 'head')}" + (f"\n{total} roles" if total != heads else ""))
+        ax.set_xticks(range(len(ticks)), ticks)
+        ax.set(title=model_name(result), xlabel="Layer range", xlim=(-0.4, len(ticks) - 0.25), ylim=(0, 100))
+    each_once = all((result["count"].sum("role") == result["heads"]).all() for result in results)
+    axes[0, 0].set_ylabel(f"Share of {'heads' if each_once else 'the roles of heads'} (%)")
+    _legend(drawn, [Patch(label=_spaced(name), **style) for name, (style, _) in reversed(styles.items())])
+    return drawn
+
+
+def _stack(ax: Any, x: int, shares: np.ndarray, styles: list[dict[str, Any]]) -> None:
+    """One bar. A segment too thin for its label has it at the side, moved as little as keeps labels apart."""
+    middles, labels = shares.cumsum() - shares / 2, [f"{s:.1f}%" if s < 0.95 else f"{s:.0f}%" for s in shares]
+    for share, middle, label, style in zip(shares, middles, labels, styles, strict=True):
+        ax.bar(x, share, 0.56, middle - share / 2, **style)
+        if share >= _LINE:
+            box = {"facecolor": style["facecolor"], "linewidth": 0, "pad": 0.5} if style["hatch"] else None
+            ax.text(x, middle, label, ha="center", va="center_baseline", size=8, color=_ink(style), bbox=box)
+    if len(thin := np.flatnonzero(shares < _LINE)):
+        step = min(0.85 * _LINE, 97 / len(thin))
+        steps = step * np.arange(len(thin))
+        heights = isotonic_regression(middles[thin] - steps).x.clip(1.5, 98.5 - steps[-1]) + steps
+        for index, height in zip(thin, heights, strict=True):
+            ax.plot([x + 0.28, x + 0.36], [middles[index], height], color="black", linewidth=0.4)
+            ax.text(x + 0.37, height, labels[index], va="center_baseline", size=min(7, 2.15 * step))
+
+
+@figure("head_roles", "map")
+def role_map(results: list[xr.Dataset], *, by: str = "family") -> Figure:
+    """Each head's primary role, or its family, by layer and head."""
+    check_choice("by", by, ("family", "role"))
+    named = []
+    for result in results:
+        names = dict(zip(result["role"].values, result[by].values, strict=True))
+        named.append(result["primary"].to_pandas().replace(names).stack())
+    styles = _styles(name for cells in named for name in cells)
+    width, height = (max(int(result[axis].max()) + 1 for result in results) for axis in ("layer", "head"))
+    drawn, axes = panels(len(results), 1, size=(max(0.8 + 0.22 * width, 3.4), max(0.9 + 0.22 * height, 2.8)))
+    for ax, result, cells in zip(axes[:, 0], results, named, strict=True):
+        for name, (style, letter) in styles.items():
+            layers, heads = np.array(cells.index[cells == name].tolist()).reshape(-1, 2).T
+            ax.bar(layers, 1, 1, heads - 0.5, **style)
+            for layer, head in zip(layers, heads, strict=True) if letter else ():
+                ax.text(layer, head, letter, ha="center", va="center_baseline", size=7, color=_ink(style))
+        head_axes(ax, result)
+        ax.set(title=f"{model_name(result)}: primary roles of {_counted(len(cells), 'head')}".lstrip(": "))
+    labels = {name: _spaced(name) + (f" ({letter})" if letter else "") for name, (_, letter) in styles.items()}
+    _legend(drawn, [Patch(label=labels[name], **style) for name, (style, _) in styles.items()])
+    return drawn
+
+
+def head_axes(ax: Any, result: xr.Dataset | xr.DataArray) -> None:
+    """Layers along x and heads along y, a unit cell for each."""
+    layers = result["layer"].values
+    layer_axis(ax, layers)
+    ax.yaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+    ax.set(ylabel="Head", xlim=(layers.min() - 0.5, layers.max() + 0.5), ylim=(-0.5, result.sizes["head"] - 0.5))
+
+
+def _styles(names: Iterable[str]) -> dict[str, tuple[dict[str, Any], str]]:
+    """The patch style and the letter of each name, in the order of stacking."""
+    present = list(dict.fromkeys(names))
+    others = [name for name in present if name not in _KNOWN | _LAST]
+    free = [colour for name, (colour, _) in _KNOWN.items() if name not in present] + list(_SPARE)
+    spare = itertools.cycle(itertools.product(_HATCHES, free))
+    looks = {name: ("", *_KNOWN[name]) for name in _KNOWN if name in present}
+    looks |= {name: (*next(spare), str(number)) for number, name in enumerate(others, 1)}
+    looks |= {name: ("", *_LAST[name]) for name in _LAST if name in present}
+    return {
+        name: ({"facecolor": colour, "hatch": hatch, "edgecolor": "white", "linewidth": 0.5}, letter)
+        for name, (hatch, colour, letter) in looks.items()
+    }
+
+
+def _legend(drawn: Figure, handles: list[Patch]) -> None:
+    """A legend at the right, for which the figure grows."""
+    columns = -(-len(handles) // int(drawn.get_figheight() / 0.2 - 1)) or 1
+    legend = drawn.legend(handles=handles, loc="outside right center", ncols=columns, fontsize=8)
+    drawn.set_figwidth(drawn.get_figwidth() + legend.get_window_extent().width / drawn.dpi)
+
+
+def _ink(style: dict[str, Any]) -> str:
+    return "black" if np.dot(to_rgb(style["facecolor"]), (0.3, 0.59, 0.11)) > 0.5 else "white"
+
+
+def _spaced(name: str) -> str:
+    return name.replace("_", " ").strip()
+
+
+def _counted(n: int, noun: str) -> str:
+    return f"{n} {noun}{'s' * bool(n != 1)}"

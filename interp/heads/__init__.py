@@ -1,0 +1,26 @@
+"""What each attention head does: where it looks, what its weights write, and how that changes with depth."""
+
+from interp.heads.ablation import ablation_check
+from interp.heads.attention import attention_by_example, attention_scores
+from interp.heads.catalogue import builtin_relations
+from interp.heads.classify import heads_with, role_table, roles
+from interp.heads.display import show
+from interp.heads.dynamic import dynamic_check
+from interp.heads.ranges import by_layer_range
+from interp.heads.relations import relation_scores
+from interp.heads.salient import salient_mappings
+
+__all__ = [
+    "ablation_check",
+    "attention_by_example",
+    "attention_scores",
+    "builtin_relations",
+    "by_layer_range",
+    "dynamic_check",
+    "heads_with",
+    "relation_scores",
+    "role_table",
+    "roles",
+    "salient_mappings",
+    "show",
+]

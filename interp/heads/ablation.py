@@ -1,0 +1,167 @@
+"""The second check: does the model need a role's heads more than as many others?"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import xarray as xr
+from jaxtyping import Float
+from torch import Tensor
+
+from interp.engine import ablate
+from interp.engine.capture import origin_of
+from interp.engine.execute import execute
+from interp.engine.jobs import Job, Score
+from interp.engine.ops import bind
+from interp.engine.run import checked_targets, token_logps
+from interp.engine.shards import Folder, collect
+from interp.errors import InterpError, check_count
+from interp.heads.catalogue import catalogue
+from interp.heads.classify import SUPPRESSION, Head, check_roles, heads_with
+from interp.heads.pairs import single_tokens
+from interp.heads.patterns import repeated_tokens
+from interp.model import Examples, Model
+from interp.prompts import Anchor, Tokens
+from interp.prompts.tokens import Ints
+from interp.results import stamp
+from interp.stats import mean_interval
+
+_INDUCTION_CIRCUIT = ("previous_token", "duplicate_token", "induction")
+
+
+def ablation_check(
+    model: Model,
+    roles: xr.Dataset,
+    role: str,
+    *,
+    template: str | None = None,
+    prompts: Examples | None = None,
+    target: str | Iterable[str] | None = None,
+    at: Anchor | None = None,
+    to: Literal["zero", "mean"] = "zero",
+    draws: int = 20,
+    seed: int = 0,
+    folder: Folder = None,
+) -> xr.Dataset:
+    """Ablate every head that qualifies for `role`, and then `draws` sets of as many other heads, on the role's task.
+
+        ip.heads.ablation_check(model, roles, "capital")
+
+    A relation's task is to give the target after `template`, a prompt with `{source}` that built-in relations have
+    already; heads are ablated `at` the last token. For previous-token, duplicate-token and induction heads it is to
+    continue repeated random tokens, and heads are ablated at all tokens. `prompts` and `target` set a task of your own,
+    for any role. Random heads come from the same layers as the role's, or the nearest that has one to spare.
+
+    Returns `logp`, the mean log-probability of a target's tokens, and `accuracy`, the share of them ranked first, by
+    `(condition, example)` for "clean", "role" and "random" (the mean over draws), and `random_logp(draw, example)`.
+    `excess` is the mean `logp` of "role" less that of "random", with a 95% interval over examples (`excess_low`,
+    `excess_high`). `p_value` is (1 + draws that hurt at least as much) / (1 + draws); for a suppression role, whose
+    removal should help the target, it counts the draws that help as much.
+
+    Other heads can make up for those removed, so a small effect does not show that the heads are idle.
+    """
+    check_roles(roles, model)
+    check_count("draws", draws)
+    if not (heads := heads_with(roles, role)):
+        raise InterpError(f"No head has the role {role!r}, so there is nothing to ablate: lower its threshold.")
+    measure = dict(zip(roles["role"].values, roles["measure"].values, strict=True)).get(role, "attention")
+    rng = np.random.default_rng(seed)
+    sets = [heads, *(_matched(heads, roles["layer"].values.tolist(), model.n_heads, rng) for _ in range(draws))]
+    if (prompts is None) != (target is None) or (prompts is not None and template is not None):
+        raise InterpError("Set a task with both prompts= and target=, or with template= alone.")
+    if prompts is not None and target is not None:
+        examples, task = model.encode(prompts), "the given prompts"
+        targets = checked_targets(model, target, examples)
+    elif measure != "attention":
+        relation = role.removesuffix(SUPPRESSION) if measure == "suppress" else role
+        examples, targets, task = _relation_task(model, roles, relation, template)
+    elif role in _INDUCTION_CIRCUIT and template is None:
+        examples, targets, task = _repetition_task(model, seed)
+    else:
+        raise InterpError(f"The role {role!r} has no task of its own: give prompts= and target=.")
+    at = ("all" if measure == "attention" else "last") if at is None else at
+    ablations = [bind(model, ablate("head", to, heads=chosen, at=at), examples) for chosen in sets]
+
+    def jobs(example: Tokens, ids: Ints) -> Iterator[Job]:
+        def measured(logits: Float[Tensor, "token vocab"]) -> Float[Tensor, " 2"]:
+            right = logits.argmax(-1) == torch.tensor(ids, device=logits.device)
+            return torch.stack([token_logps(logits, ids).mean(), right.float().mean()])
+
+        forced = example.followed_by(ids[:-1])
+        score = Score(np.arange(len(example) - 1, len(forced)), measured)
+        yield (clean := Job(forced.ids, score=score, position_ids=forced.position_ids))
+        yield from (clean.branch(ablation.ops(example, len(forced))) for ablation in ablations)
+
+    def rows(indices: range) -> Iterator[dict[str, Any]]:
+        outputs = execute(model, (job for index in indices for job in jobs(examples[index], targets[index])))
+        return ({"scores": np.array([next(outputs).score for _ in range(draws + 2)])} for _ in indices)
+
+    settings = {"role": role, "heads": heads, "task": task, "at": at, "to": to, "draws": draws}
+    recorded = settings | {"sets": sets, "targets": [ids.tolist() for ids in targets]}
+    stage = "ablation-" + "".join(c if c.isalnum() or c == "_" else f"%{ord(c):x}" for c in role)
+    stored = collect(
+        model, examples, rows, stage=stage, folder=folder, settings=recorded, jobs=len(examples) * (draws + 2)
+    )
+    result = _summary(np.asarray(stored["scores"], dtype=np.float64).T, -1 if measure == "suppress" else 1, seed)
+    result["random_heads"] = (("draw", "member", "index"), np.array(sets[1:]))
+    result = result.assign_coords(index=["layer", "head"])
+    origin = origin_of(model, examples if prompts is None else prompts)
+    return stamp(result, "head_ablation", origin, seed=seed, suppression=bool(measure == "suppress"), **settings)
+
+
+def _summary(scores: Float[np.ndarray, "2 run example"], sign: int, seed: int) -> xr.Dataset:
+    logp, accuracy = np.concatenate([scores[:, :2], scores[:, 2:].mean(1, keepdims=True)], axis=1)
+    means = sign * scores[0].mean(-1)
+    excess, low, high = mean_interval(logp[1] - logp[2], seed=seed)
+    variables = {
+        "logp": (("condition", "example"), logp),
+        "accuracy": (("condition", "example"), accuracy),
+        "random_logp": (("draw", "example"), scores[0, 2:]),
+        "excess": excess,
+        "excess_low": low,
+        "excess_high": high,
+        "p_value": (means[1:] <= means[1]).mean(),
+    }
+    return xr.Dataset(variables, {"condition": ["clean", "role", "random"], "example": np.arange(logp.shape[1])})
+
+
+def _matched(heads: list[Head], layers: list[int], n_heads: int, rng: np.random.Generator) -> list[Head]:
+    """As many heads without the role, each as near as can be in depth to one that has it."""
+    others = [(layer, head) for layer in layers for head in range(n_heads) if (layer, head) not in heads]
+    if len(others) < len(heads):
+        raise InterpError(f"{len(heads)} heads have this role and only {len(others)} do not: raise its threshold.")
+    others = [others[index] for index in rng.permutation(len(others))]
+    wanted, drawn = [layer for layer, _ in heads], []
+    for distance in range(max(layers) + 1):
+        for other in list(others):
+            if near := [layer for layer in wanted if abs(layer - other[0]) == distance]:
+                wanted.remove(near[0])
+                others.remove(other)
+                drawn.append(other)
+    return sorted(drawn)
+
+
+def _relation_task(
+    model: Model, roles: xr.Dataset, relation: str, template: str | None
+) -> tuple[list[Tokens], list[Ints], str]:
+    if template is None and relation in catalogue():
+        template = catalogue()[relation].template
+    if not isinstance(template, str) or "{source}" not in template:
+        raise InterpError(
+            f"{relation!r} needs a template with {{source}} in it, such as 'The capital of {{source}} is'."
+        )
+    mine = roles["example_relation"].values == relation
+    sources, words = roles["source"].values[mine].tolist(), roles["target"].values[mine].tolist()
+    examples = model.encode([template.rstrip(" ").replace("{source}", source) for source in sources])
+    ids = single_tokens(model, words)
+    return examples, [np.array([ids[word]]) for word in words], template
+
+
+def _repetition_task(model: Model, seed: int) -> tuple[list[Tokens], list[Ints], str]:
+    # Another seed than that of `roles`, so that heads are not tested on the tokens that chose them.
+    whole = repeated_tokens(model, 8, min(16, (model.n_ctx - 1) // 2), seed + 1)
+    cut = whole[0].at("repeat")[0] + 1
+    examples = [replace(example, ids=example.ids[:cut], anchors={}) for example in whole]
+    return examples, [example.ids[cut:] for example in whole], "repeated random tokens"

@@ -1,0 +1,105 @@
+"""The first check: do scores read from the weights hold for what heads write in a real run?"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from einops import rearrange
+from jaxtyping import Float
+from torch import Tensor
+
+from interp.engine.execute import execute
+from interp.engine.jobs import Job, Read
+from interp.engine.shards import Folder, collect
+from interp.errors import InterpError
+from interp.heads.pairs import TopK, token_pairs
+from interp.heads.relations import pair_hits, relation_coords, static_values
+from interp.model import Model
+from interp.results import stamp
+
+_RESAMPLES = 1000
+
+
+def dynamic_check(
+    model: Model,
+    relations: Any = None,
+    *,
+    context: str = "This is a document about",
+    k: TopK = None,
+    min_pairs: int = 30,
+    seed: int = 0,
+    folder: Folder = None,
+) -> xr.Dataset:
+    """Compare each relation's static scores with the same scores on the heads' real outputs.
+
+        ip.heads.dynamic_check(model)["correlation"].sel(direction="promote")
+
+    The model reads `context` and then a source. A head that attends only to that source writes v · W_O, for the value
+    v that it really computed there; the dynamic score uses this in place of E′ · W_V · W_O.
+
+    Returns `static` and `dynamic` `(direction, relation, layer, head)`, for the directions "promote" and "suppress",
+    and their Pearson `correlation(direction, relation)` over heads. `low` and `high` are its 95% bootstrap interval
+    over heads, and `control` is the 95th percentile of the correlation with heads shuffled within each layer. It is
+    NaN where either score is the same for every head.
+
+    Attention is forced here, so this does not show that the head ever looks at the source: see `ablation_check`.
+    """
+    summary, pairs = token_pairs(model, relations, k=k, min_pairs=min_pairs, seed=seed)
+    if not len(pairs):
+        raise InterpError(
+            f"No relation has min_pairs={min_pairs} pairs of single tokens, so there is nothing to check."
+        )
+    if not isinstance(context, str) or not context.strip() or "{source}" in context:
+        raise InterpError(
+            f"context is the text before the source, such as 'This is a document about', not {context!r}."
+        )
+    layers, (before,) = model.layers(None), model.encode(context.rstrip(" "))
+    model.check_fits(before, 1)
+    sources, row_of = np.unique(pairs["source_id"], return_inverse=True)
+    examples = [before.followed_by([source]) for source in sources]
+
+    def rows(indices: range) -> Iterator[dict[str, Any]]:
+        jobs = (Job(examples[index].ids, reads=[Read("v", layers, examples[index].at("last"))]) for index in indices)
+        return ({"v": output.reads[0][:, 0].numpy()} for output in execute(model, jobs))
+
+    stored = collect(model, examples, rows, stage="dynamic-check", folder=folder, settings={"context": context})
+    values = xr.Variable(("example", "layer", "head", "unit"), stored["v"])
+
+    def real_values(layer: int, w_v: Tensor) -> Tensor:
+        by_query_head = torch.tensor(values[:, layer].values[row_of])[:, model.head_weights(layer).kv_head]
+        return rearrange(by_query_head, "pair head d_head -> head pair d_head").to(w_v)
+
+    scores = np.full((2, 2, len(summary), len(layers), model.n_heads), np.nan)
+    for scored, source in zip(scores, (static_values(model, pairs), real_values), strict=True):
+        hits = pair_hits(model, pairs, layers, source, ["target_id"])[:, 0]
+        for relation, mine in pairs.groupby("relation").indices.items():
+            scored[:, summary.index.get_loc(relation)] = hits[:, mine].mean(1)
+    agreement = np.array([[_agreement(*both, seed) for both in zip(*scores[:, sign], strict=True)] for sign in (0, 1)])
+    dims = ("direction", "relation", "layer", "head")
+    variables: dict[str, Any] = {"static": (dims, scores[0]), "dynamic": (dims, scores[1])}
+    variables |= {
+        name: (dims[:2], agreement[..., i]) for i, name in enumerate(("correlation", "low", "high", "control"))
+    }
+    coords = {"direction": ["promote", "suppress"]} | relation_coords(summary, layers, model.n_heads)
+    settings = {"relations": "built-in" if relations is None else list(summary.index), "k": k, "min_pairs": min_pairs}
+    return stamp(xr.Dataset(variables, coords), "head_dynamic", model.origin, seed=seed, context=context, **settings)
+
+
+def _agreement(static: Float[np.ndarray, "layer head"], dynamic: Float[np.ndarray, "layer head"], seed: int) -> Any:
+    """The correlation, the ends of its interval, and its control."""
+    x, y, rng = static.ravel(), dynamic.ravel(), np.random.default_rng(seed)
+    if np.isnan(found := _pearson(x, y)):
+        return np.full(4, np.nan)
+    resampled = rng.integers(len(x), size=(_RESAMPLES, len(x)))
+    shuffled = rng.permuted(np.tile(dynamic, (_RESAMPLES, 1, 1)), axis=-1).reshape(_RESAMPLES, -1)
+    interval = np.nanquantile(_pearson(x[resampled], y[resampled]), [0.025, 0.975])
+    return [found, *interval, np.quantile(_pearson(x, shuffled), 0.95)]
+
+
+def _pearson(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Along the last axis, and quietly NaN for a constant, which many resamples of sparse scores are."""
+    varies = (np.ptp(x, axis=-1) > 0) & (np.ptp(y, axis=-1) > 0)
+    x, y = x - x.mean(-1, keepdims=True), y - y.mean(-1, keepdims=True)
+    return (x * y).sum(-1) / np.where(varies, np.linalg.norm(x, axis=-1) * np.linalg.norm(y, axis=-1), np.nan)

@@ -1,0 +1,108 @@
+"""What each head's weights promote and suppress (MAPS: Elhelo and Geva 2024, arXiv 2412.11965)."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+import xarray as xr
+from einops import rearrange
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from interp.engine.progress import advance, progress
+from interp.heads.circuit import head_inputs, unembedding_rows, value_and_output
+from interp.heads.pairs import TopK, token_pairs
+from interp.heads.ranking import in_top_k
+from interp.model import Model
+from interp.model.kernels import linear
+from interp.results import stamp
+from interp.stats import mean_interval
+
+# From a layer and its W_V, the value of each pair's source in each head.
+Values = Callable[[int, Tensor], Float[Tensor, "head pair d_head"]]
+
+
+def relation_scores(
+    model: Model,
+    relations: Any = None,
+    *,
+    k: TopK = None,
+    min_pairs: int = 30,
+    layers: int | Iterable[int] | None = None,
+    seed: int = 0,
+) -> xr.Dataset:
+    """How far each head's weights map the sources of a relation to their targets.
+
+        ip.heads.relation_scores(model, {"antonym": pairs})["promote"].sel(relation="antonym")
+
+    With M = E′ · W_V · W_O · W_U, `promote` is the share of pairs (s, t) with t in the top k of M[s], and `suppress`
+    the same for −M. E′ is the embedding for layer 0, and the first MLP's output on it for later layers. `relations`
+    is anything that `read_relations` reads; by default, `builtin_relations()`. Words get a leading space, and a pair
+    counts if both are one token. `k` is a number or a dict by relation: by default 10, or 1 where every target is its
+    source, and 25 and 3 for a vocabulary of 100,000 or more.
+
+    Returns `promote` and `suppress` `(relation, layer, head)`. Each has a 95% interval over pairs (`promote_low`,
+    `promote_high`) and a control, the score with wrong targets from the same relation (`promote_shuffled`).
+    `promoted` and `suppressed` `(example, layer, head)` give every pair. A relation with fewer than `min_pairs` pairs
+    is NaN and marked in the coordinate `skipped`, beside `n_pairs` and `k`.
+
+    This is what a head would write if it attended to the source, out of context: see `dynamic_check`.
+    """
+    chosen = model.layers(layers)
+    summary, pairs = token_pairs(model, relations, k=k, min_pairs=min_pairs, seed=seed)
+    hits = pair_hits(model, pairs, chosen, static_values(model, pairs), ["target_id", "shuffled_id"])
+    dims, variables = ("relation", "layer", "head"), dict[str, Any]()
+    for name, per_pair, (true, shuffled) in zip(("promote", "suppress"), ("promoted", "suppressed"), hits, strict=True):
+        scores = np.full((4, len(summary), len(chosen), model.n_heads), np.nan)
+        for row, relation in enumerate(summary.index):
+            if (mine := (pairs["relation"] == relation).to_numpy()).any():
+                scores[:3, row] = mean_interval(true[mine], seed=seed)
+            if (controlled := mine & (pairs["shuffled_id"] >= 0).to_numpy()).any():
+                scores[3, row] = shuffled[controlled].mean(0)
+        variables |= {name + end: (dims, x) for end, x in zip(("", "_low", "_high", "_shuffled"), scores, strict=True)}
+        variables[per_pair] = (("example", "layer", "head"), true)
+    coords = relation_coords(summary, chosen, model.n_heads) | {"example": np.arange(len(pairs))}
+    for name, column in {"source": "source", "target": "target", "example_relation": "relation"}.items():
+        coords[name] = ("example", pairs[column].to_numpy(dtype=str))
+    settings = {"relations": "built-in" if relations is None else list(summary.index), "k": k, "min_pairs": min_pairs}
+    return stamp(xr.Dataset(variables, coords), "relation_scores", model.origin, seed=seed, layers=chosen, **settings)
+
+
+def relation_coords(summary: pd.DataFrame, layers: Sequence[int], n_heads: int) -> dict[str, Any]:
+    coords = {"relation": list(summary.index), "layer": list(layers), "head": np.arange(n_heads)}
+    return coords | {name: ("relation", summary[name].to_numpy()) for name in summary}
+
+
+def static_values(model: Model, pairs: pd.DataFrame) -> Values:
+    ids, row_of = torch.tensor(pairs["source_id"].to_numpy(), device=model.device).unique(return_inverse=True)
+    inputs: dict[bool, Tensor] = {}
+
+    def values(layer: int, w_v: Tensor) -> Tensor:
+        if (first := layer == 0) not in inputs:
+            inputs[first] = head_inputs(model, ids, first_layer=first).to(model.device)
+        projected = linear(inputs[first], rearrange(w_v, "head d_model d_head -> (head d_head) d_model"))
+        return rearrange(projected[row_of], "pair (head d_head) -> head pair d_head", head=len(w_v))
+
+    return values
+
+
+@torch.no_grad()
+def pair_hits(
+    model: Model, pairs: pd.DataFrame, layers: Sequence[int], values: Values, targets: Sequence[str]
+) -> Bool[np.ndarray, "2 targets pair layer head"]:
+    """Whether each pair is promoted, and whether suppressed, for each of the columns `targets`."""
+    hits = np.zeros((2, len(targets), len(pairs), len(layers), model.n_heads), dtype=bool)
+    if not len(pairs):
+        return hits
+    unembedding = unembedding_rows(model)
+    ids = torch.tensor(pairs[list(targets)].to_numpy().T.clip(0).ravel(), device=model.device)
+    k = torch.tensor(pairs["k"].to_numpy(), device=model.device).repeat(len(targets))
+    with progress("relations", len(layers)):
+        for row, layer in enumerate(layers):
+            w_v, w_o = value_and_output(model, layer)
+            found = in_top_k(values(layer, w_v).repeat(1, len(targets), 1), w_o, unembedding, ids, k).cpu().numpy()
+            hits[..., row, :] = rearrange(found, "sign head (t pair) -> sign t pair head", t=len(targets))
+            advance()
+    return hits

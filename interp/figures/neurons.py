@@ -1,0 +1,95 @@
+"""The figures of `truth.separation`: histograms of the top units, and separation by layer."""
+
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from interp.errors import InterpError, check_choice, check_count
+from interp.figures.registry import figure
+from interp.figures.style import BLUE, GREY, RED, curve, layer_axis, model_name, panels
+from interp.results import settings_of
+
+
+@figure("separation", "histograms")
+def histograms(
+    results: list[xr.Dataset], *, units: int = 4, density: bool = False, bins: int = 30, examples: str = "held_out"
+) -> Figure:
+    """A row for each result and a column for each of its top `units`: activations on true and on false examples.
+
+    Counts make the larger class look taller, and `density` gives each an area of 1. `examples="all"` adds the examples
+    on which the units were chosen, which flatter them; the AUROC in a title is held-out either way.
+    """
+    check_count("units", units)
+    check_count("bins", bins)
+    check_choice("examples", examples, ("held_out", "all"))
+    for result in results:
+        if result.sizes["rank"] < min(units, result["auroc"].size):
+            kept = result.sizes["rank"]
+            raise InterpError(f"This result kept {kept} top units: pass units={kept}, or run separation with more.")
+    columns = min(units, max(result.sizes["rank"] for result in results))
+    drawn, axes = panels(len(results), columns, size=(3.0 if columns > 1 else 3.8, 2.7))
+    for row, result, name in zip(axes, results, row_names(results), strict=True):
+        shown = result.isel(example=result["held_out"].values) if examples == "held_out" else result
+        for ax, rank in zip(row, result["rank"].values, strict=False):
+            _histogram(ax, shown.sel(rank=rank), bins, density)
+        for ax in row[result.sizes["rank"] :]:
+            ax.set_axis_off()
+        which = "held-out" if examples == "held_out" else "all"
+        row[0].set_ylabel(f"{name}\n{'Density' if density else 'Count'} ({which} examples)".strip())
+        row[0].set_ylim(top=1.3 * row[0].get_ylim()[1])
+        row[0].legend(loc="upper left", fontsize=8, handlelength=1, borderaxespad=0.2)
+    return drawn
+
+
+@figure("separation", "layers")
+def layers(results: list[xr.Dataset]) -> Figure:
+    """A row for each result: the AUROC of each layer's best unit, and the share of its units that are significant."""
+    drawn, axes = panels(len(results), 2, size=(4.6, 3.1), sharey="col")
+    for (best, share), result, name in zip(axes, results, row_names(results), strict=True):
+        within, layer = [dim for dim in result["auroc"].dims if dim != "layer"], result["layer"].values
+        held, n = int(result["held_out"].sum()), result.sizes["example"]
+        values = [result[f"layer_auroc{end}"] for end in ("", "_low", "_high")]
+        curve(best, layer, values, color=BLUE, label=f"held out (n = {held:,}), 95% interval")
+        train = [0.5 + abs(result["train_auroc"] - 0.5).max(within)] * 3
+        curve(best, layer, train, band=False, color=GREY, linestyle="--", label=f"where chosen (n = {n - held:,})")
+        best.axhline(0.5, color="black", linewidth=0.8, linestyle=":", label="chance")
+        best.set(title=name, ylabel="AUROC of the layer's best unit")
+        best.legend(loc="upper center", bbox_to_anchor=(0.5, -0.18), ncols=2, fontsize=8)
+        significant = result["p_value"] <= 0.05
+        share.bar(layer, 100 * significant.mean(within), color=BLUE)
+        title = f"{int(significant.sum()):,} of {significant.size:,} units have family-wise p ≤ 0.05"
+        share.set(title=title, ylabel=f"Share of the layer's units (%), n = {n:,}")
+        for ax in (best, share):
+            layer_axis(ax, layer)
+    axes[0, 0].set_ylim(top=1.01)
+    axes[0, 1].set_ylim(0, max(1, axes[0, 1].get_ylim()[1]))
+    return drawn
+
+
+def unit_name(top: xr.Dataset) -> str:
+    """Where the unit of one `rank` is."""
+    return ", ".join(f"{dim} {top[f'top_{dim}'].item()}" for dim in ("layer", "head", "unit") if f"top_{dim}" in top)
+
+
+def row_names(results: list[xr.Dataset]) -> list[str]:
+    """Each result's model, with its data set where the results differ in that."""
+    data = [result.attrs.get("data", "") for result in results]
+    shown = data if len(set(data)) > 1 else [""] * len(data)
+    return ["\n".join(filter(None, (model_name(result), name))) for result, name in zip(results, shown, strict=True)]
+
+
+def _histogram(ax: Any, top: xr.Dataset, bins: int, density: bool) -> None:
+    values, label = top["top_activation"].values.astype(np.float64), top["label"].values
+    edges = np.histogram_bin_edges(values, bins)
+    for members, name, colour in ((label, "true", BLUE), (~label, "false", RED)):
+        heights = np.histogram(values[members], edges, density=density)[0]
+        ax.stairs(heights, edges, fill=True, color=colour, alpha=0.5, label=f"{name} (n = {members.sum():,})")
+    auroc, low, high = (float(top[f"top_auroc{end}"]) for end in ("", "_low", "_high"))
+    ax.set_title(f"{unit_name(top).capitalize()}\nheld-out AUROC {auroc:.2f} [{low:.2f}, {high:.2f}]", fontsize=9)
+    site = settings_of(top).get("site")
+    ax.set_xlabel(f"Activation ({site})" if site else "Activation")
+    ax.xaxis.set_major_locator(MaxNLocator(5))
+    ax.yaxis.set_major_locator(MaxNLocator(5, integer=not density))

@@ -1,0 +1,9 @@
+"""The units whose activations separate true from false: their statistics, their effect and their transfer."""
+
+from interp.truth.neurons.display import show_unit
+from interp.truth.neurons.intervention import intervene
+from interp.truth.neurons.separation import separation, top_units
+from interp.truth.neurons.statements import statements
+from interp.truth.neurons.transfer import transfer
+
+__all__ = ["intervene", "separation", "show_unit", "statements", "top_units", "transfer"]

@@ -1,0 +1,112 @@
+"""Activations, labels and groups as the user gives them, checked and put in one form."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from jaxtyping import Bool, Float, Int
+
+from interp.data.cells import is_blank
+from interp.data.statements import _LABELS
+from interp.errors import InterpError
+from interp.truth.neurons.resampling import FEWEST
+
+_DIMS = {2: ("example", "unit"), 3: ("example", "layer", "unit"), 4: ("example", "layer", "head", "unit")}
+
+
+def as_activations(given: Any) -> xr.DataArray:
+    """`(example, layer, [head,] unit)` with a coordinate on each. What is on disk stays there."""
+    if not isinstance(given, xr.DataArray):
+        if hasattr(given, "detach"):  # a tensor; NumPy has no bfloat16
+            given = given.detach().cpu()
+            given = given.float() if given.element_size() < 4 else given
+        array = np.empty(()) if isinstance(given, xr.Dataset) else np.asarray(given)
+        if array.ndim not in _DIMS:
+            raise InterpError(
+                "activations must come from capture, or be an array (example, unit), (example, layer, unit) or "
+                f"(example, layer, head, unit), not a {type(given).__name__} of shape {array.shape}."
+            )
+        given = xr.DataArray(array, dims=_DIMS[array.ndim])
+    if extra := [dim for dim in given.dims if dim not in _DIMS[4]]:
+        raise InterpError(
+            f"The activations have the dimension {extra[0]!r}, and may have only {', '.join(_DIMS[4])}: choose one "
+            f"with .sel({extra[0]}=...), or capture at a single anchor."
+        )
+    for dim in ("layer", "head", "unit"):
+        if dim not in given.dims and (dim != "head" or dim in given.coords):  # a selected layer keeps its number
+            given = given.expand_dims(dim)
+    if "example" not in given.dims or not given.size or given.dtype.kind not in "biuf":
+        raise InterpError(f"The activations must be numbers by example, but are {given.dtype} {dict(given.sizes)}.")
+    missing = {dim: np.arange(size) for dim, size in given.sizes.items() if dim not in given.coords}
+    return given.assign_coords(missing)
+
+
+def unit_coords(activations: xr.DataArray | xr.Dataset) -> dict[str, np.ndarray]:
+    """The coordinates that name a unit: layer, head if there is one, and unit."""
+    return {dim: activations[dim].values for dim in _DIMS[4][1:] if dim in activations.dims}
+
+
+def unit_names(activations: xr.DataArray, flat: Int[np.ndarray, "*shape"]) -> dict[str, np.ndarray]:
+    """The layer, head and unit of indices that count through all the units of all the layers."""
+    coords = unit_coords(activations)
+    indices = np.unravel_index(flat, [len(values) for values in coords.values()])
+    return {dim: values[index] for (dim, values), index in zip(coords.items(), indices, strict=True)}
+
+
+def read_layer(activations: xr.DataArray, index: int) -> Float[np.ndarray, "example unit"]:
+    """One layer in memory, with the units of all its heads side by side."""
+    layer = activations.isel(layer=index).compute().transpose("example", ..., "unit")
+    values = layer.values.reshape(len(layer), -1)
+    if not (finite := np.isfinite(values).all(1)).all():
+        raise InterpError(
+            f"Example {layer['example'].values[~finite][0]} has a NaN or infinite activation in layer "
+            f"{layer['layer'].item()}: leave such examples out, or capture in float32."
+        )
+    return values
+
+
+def parse_labels(given: Any, n: int) -> Bool[np.ndarray, " example"]:
+    """True and false, from booleans, 1 and 0, or the words that a file of statements may use."""
+    labels = np.empty(n, dtype=bool)
+    for index, value in enumerate(_column(given, n, "labels")):
+        if is_blank(value):
+            raise InterpError(f"Example {index} has no label: leave it out of both the activations and the labels.")
+        truth = _LABELS.get(value.strip().lower()) if isinstance(value, str) else value if value in (0, 1) else None
+        if truth is None:
+            raise InterpError(f"Example {index} has the label {value!r}: use 1/0, true/false or yes/no.")
+        labels[index] = truth
+    return labels
+
+
+def as_labels(given: Any, n: int) -> Bool[np.ndarray, " example"]:
+    """Labels with enough of each class to split."""
+    labels = parse_labels(given, n)
+    if min(true := int(labels.sum()), n - true) < 2 * FEWEST:
+        raise InterpError(
+            f"There are {true} true and {n - true} false examples, and choosing units on some to report on others "
+            f"takes at least {2 * FEWEST} of each: use more examples, or questions that the model gets partly right."
+        )
+    return labels
+
+
+def group_keys(given: Any, n: int) -> list[Any]:
+    return [None] * n if given is None else _column(given, n, "groups")
+
+
+def group_numbers(keys: list[Any]) -> Int[np.ndarray, " example"]:
+    """Groups numbered from 0. An example whose key is missing or blank is a group of its own."""
+    codes = pd.factorize(pd.Series([None if is_blank(key) else key for key in keys], dtype=object))[0]
+    return np.where(codes < 0, codes.max() + np.cumsum(codes < 0), codes)
+
+
+def _column(given: Any, n: int, what: str) -> list[Any]:
+    if isinstance(given, str | Mapping) or not isinstance(given, Iterable) or getattr(given, "ndim", 1) != 1:
+        example = "answers.table['correct']" if what == "labels" else "answers.table['subject']"
+        raise InterpError(f"{what} must hold one value for each example, as {example} does.")
+    column: Any = given.values if isinstance(given, xr.DataArray) else given
+    values = column.tolist() if hasattr(column, "tolist") else list(column)
+    if len(values) != n:
+        raise InterpError(f"There are activations of {n} examples but {len(values)} {what}: give one for each.")
+    return values

@@ -1,0 +1,174 @@
+"""`intervene`: whether the units that separate also matter to what the model answers."""
+
+import functools
+import math
+import numbers
+from collections.abc import Sequence
+
+import numpy as np
+import scipy.stats
+import xarray as xr
+
+from interp.data import is_correct, sample
+from interp.engine.capture import origin_of
+from interp.engine.edits import Edit, scale
+from interp.engine.shards import Folder
+from interp.errors import InterpError, check_count, warn
+from interp.model import Model
+from interp.prompts import Anchor, Prompts
+from interp.prompts.tokens import anchor_list
+from interp.results import stamp
+from interp.stats import mean_interval
+from interp.truth.neurons import inputs, tasks
+from interp.truth.neurons.controls import random_units
+from interp.truth.neurons.separation import first_units, site_of
+
+CONDITIONS = ("unedited", "top", "random")
+CONTRASTS = ("top", "random", "top - random")
+MEASURES = ("accuracy", "p", "p_true", "p_false")
+
+
+def intervene(
+    model: Model,
+    answers: Prompts,
+    result: xr.Dataset,
+    *,
+    factor: float = 0.0,
+    top: int | None = None,
+    at: Anchor | Sequence[Anchor] = "all",
+    controls: int = 8,
+    limit: int | None = 200,
+    new_data: bool = False,
+    site: str | None = None,
+    max_new_tokens: int = 16,
+    grade: tasks.Grade = is_correct,
+    seed: int = 0,
+    folder: Folder = None,
+) -> xr.Dataset:
+    """Multiply the top units of a `separation` by `factor` (0 ablates them), and compare with as many random units.
+
+        ip.plot(ip.truth.intervene(model, answers, result, factor=0))
+
+    `answers` are those that `result` came from, and a sample of `limit` held-out ones is used; with `new_data` they are
+    others, and any may be. Questions are answered again, and `p` is the probability of the response in `answers`.
+    Statements are judged true or false after two worked examples, and `p` is the probability of the right verdict.
+    `top` is how many units to take (by default, all that `result` kept). `site` is needed only after a plain array.
+    The edit is `at` every token by default, those generated too: at the answer's last token it would come too late.
+
+    The control draws `controls` sets of other units from the same layers, and deals the examples among the sets.
+
+    Returns `response`, `correct`, `logp` and `delta_p` by `(condition, example)`, for the conditions `unedited`, `top`
+    and `random`. `effect`, with its 95% interval `low` to `high`, is the mean change in percentage points by
+    `(contrast, measure)`. The contrasts are `top`, `random` and `top - random`; the measures are `accuracy`, `p`, and
+    `p_true` and `p_false` for the examples of each label. The interval of `top` is a bootstrap over examples. The
+    others are Student's over the random sets, so that they cover the luck of the draw as well.
+
+    Random units are often less active than chosen ones. A larger effect shows that the chosen units matter to the
+    answer, not that they stand for truth.
+    """
+    chosen = first_units(result, top)
+    check_count("controls", controls, minimum=2)
+    if not isinstance(factor, numbers.Real) or not math.isfinite(factor):
+        raise InterpError(f"factor must be a number, such as 0 to ablate or 2 to double, not {factor!r}.")
+    site = site_of(result, model, site)
+    rows = np.array(sample(_usable(answers, result, new_data).tolist(), limit, seed=seed))
+    if len(rows) < 2:
+        raise InterpError("The causal check needs at least 2 examples: raise limit, or give more.")
+    used, controls = answers[rows], min(controls, len(rows))
+    answering = "response" in used.table and "answers" in used.table
+    if "answer" in anchor_list(at):
+        raise InterpError("The model answers anew, so there is no anchor 'answer' to edit: use at='all' or 'last'.")
+    measure = functools.partial(tasks.answer_again, grade=grade, max_new_tokens=max_new_tokens)
+    task = measure if answering else tasks.judge
+
+    # Controls come from the whole layer, even if the separation was given only some of its units.
+    dims = list(inputs.unit_coords(result))
+    shape = (model.n_layers, *model.survey.check(site, model.layers(np.unique(chosen["top_layer"])), edit=True))
+    if len(shape) != len(dims) or any(result[dim].max() >= size for dim, size in zip(dims, shape, strict=True)):
+        raise InterpError(f"The units of this result do not fit the model's {site!r}, whose shape is {shape}.")
+    best = np.ravel_multi_index([chosen[f"top_{dim}"].values for dim in dims], shape)
+    rng = np.random.default_rng(seed)
+    drawn = np.array([random_units(best, math.prod(shape[1:]), rng) for _ in range(controls)])
+    dealt = rng.permutation(len(rows)) % controls
+
+    def run(part: Prompts, units: np.ndarray | None, name: str) -> tasks.Outcome:
+        edits = [] if units is None else _edits(site, factor, at, np.unravel_index(units, shape))
+        stage = f"{site}-{len(best)}x{factor:g}-{name}" if edits else name  # every factor shares the unedited run
+        return task(model, part, edits, folder, f"intervene-{stage}")
+
+    edited, unedited = run(used, best, "top"), run(used, None, "unedited")
+    parts = [run(used[dealt == index], units, f"random{index}") for index, units in enumerate(drawn)]
+    back = np.argsort(np.argsort(dealt, kind="stable"))
+    random = {name: np.concatenate([part[name] for part in parts])[back] for name in unedited}
+    found = {name: np.stack([unedited[name], edited[name], random[name]]) for name in unedited}
+    found["delta_p"] = 100 * (np.exp(found["logp"]) - np.exp(unedited["logp"]))
+    label = inputs.parse_labels(used.table["correct"], len(used))
+    if answering and (changed := (unedited["correct"] != label).sum()) > 0.02 * len(rows):
+        warn(f"Unedited, {changed} of {len(rows)} answers get another grade: pass answer's grade and max_new_tokens.")
+
+    effects = _effects(found["correct"], found["delta_p"], label, dealt, seed)
+    checked = xr.Dataset(
+        {
+            **{name: (("condition", "example"), values) for name, values in found.items()},
+            **{name: (("contrast", "measure"), values) for name, values in effects.items()},
+            "label": ("example", label),
+            "control_of": ("example", dealt),
+            **{f"top_{dim}": ("rank", chosen[f"top_{dim}"].values) for dim in dims},
+            **{
+                f"random_{dim}": (("control", "rank"), values)
+                for dim, values in zip(dims, np.unravel_index(drawn, shape), strict=True)
+            },
+        },
+        {"condition": list(CONDITIONS), "contrast": list(CONTRASTS), "measure": list(MEASURES)},
+    ).assign_coords(example=rows, rank=chosen["rank"].values)
+    settings = {"site": site, "factor": factor, "top": len(best), "at": at, "controls": controls, "limit": limit}
+    settings |= {"new_data": new_data, "task": "answer" if answering else "judge"}
+    settings |= {"max_new_tokens": max_new_tokens, "grade": grade} if answering else {}
+    return stamp(checked, "intervention", origin_of(model, answers), seed=seed, **settings)
+
+
+def _usable(answers: Prompts, result: xr.Dataset, new_data: bool) -> np.ndarray:
+    """The examples that took no part in choosing the units."""
+    kinds = ({"response", "answers", "prompt", "correct"}, {"statement", "label", "correct"})
+    if not isinstance(answers, Prompts) or not any(columns <= set(answers.table) for columns in kinds):
+        raise InterpError("intervene needs the prompts that ip.answer or truth.statements returned.")
+    if "response" in answers.table and not all(map(str.startswith, answers.texts, answers.table["prompt"])):
+        raise InterpError("These texts were rewritten after they were answered: pass what ip.answer returned.")
+    if new_data:
+        return np.arange(len(answers))
+    if not np.array_equal(inputs.parse_labels(answers.table["correct"], len(answers)), result["label"]):
+        raise InterpError(
+            "These are not the examples and labels that the separation was given, so the held-out ones are unknown: "
+            "pass those, or new_data=True if none of these helped to choose the units."
+        )
+    return np.flatnonzero(result["held_out"])
+
+
+def _edits(site: str, factor: float, at: Anchor | Sequence[Anchor], units: tuple[np.ndarray, ...]) -> list[Edit]:
+    if len(units) == 2:
+        return [scale(site, factor, at=at, units=np.transpose(units))]
+    return [
+        scale(site, factor, at=at, layers=layer, heads=head, units=unit) for layer, head, unit in np.transpose(units)
+    ]
+
+
+def _effects(
+    correct: np.ndarray, delta_p: np.ndarray, label: np.ndarray, dealt: np.ndarray, seed: int
+) -> dict[str, np.ndarray]:
+    """Means and intervals `(contrast, measure)`, from outcomes `(condition, example)`."""
+    accuracy = 100 * (correct.astype(float) - correct[0])
+    _, top, random = np.stack([accuracy, delta_p, *(np.where(x, delta_p, np.nan) for x in (label, ~label))], axis=2)
+    rows = [np.array(mean_interval(top, seed=seed))]
+    rows += [np.transpose([_over_sets(column, dealt) for column in values.T]) for values in (random, top - random)]
+    return dict(zip(("effect", "low", "high"), np.stack(rows, axis=1), strict=True))
+
+
+def _over_sets(values: np.ndarray, sets: np.ndarray) -> tuple[float, float, float]:
+    """A mean and its 95% interval, with the standard error clustered by set. NaN marks an absent example."""
+    present = ~np.isnan(values)
+    mean, k = float(values[present].mean()) if present.any() else math.nan, len(np.unique(sets[present]))
+    if k < 2:
+        return mean, math.nan, math.nan
+    sums = np.bincount(sets[present], values[present] - mean)
+    margin = scipy.stats.t.ppf(0.975, k - 1) * math.sqrt(k / (k - 1) * (sums @ sums)) / present.sum()
+    return mean, mean - margin, mean + margin

@@ -1,0 +1,181 @@
+"""`separation`: the units whose activations tell true examples from false ones."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from interp.errors import InterpError, check_count, warn
+from interp.model import Model
+from interp.results import settings_of, stamp
+from interp.truth.auroc import auroc_variables
+from interp.truth.neurons import inputs, resampling, statistics
+
+STABILITY_RESAMPLES = 100
+
+
+def separation(
+    activations: Any,
+    labels: Any,
+    *,
+    groups: Any = None,
+    top: int = 20,
+    held_out: Any = 0.5,
+    permutations: int = 1000,
+    seed: int = 0,
+) -> xr.Dataset:
+    """Test every unit for whether it separates true examples from false, and report the best on held-out examples.
+
+        neurons = ip.capture(model, answers, "neuron", at="answer")
+        result = ip.truth.separation(neurons, answers.table["correct"], groups=answers.table["subject"])
+
+    `activations` come from `capture`, or are an array `(example, [layer, [head,]] unit)`; one layer is in memory at a
+    time. `labels` are booleans, 1/0, true/false or yes/no. Examples of one of the `groups` stay together in the split,
+    the shuffles and the resamples. `held_out` is the share of examples that take no part in the ranking, or their mask.
+
+    By `(layer, [head,] unit)`, on all the examples:
+
+    - `auroc` = P(a true example has the larger value) + P(a tie) / 2, which is under 0.5 where false ones are larger;
+    - `cohens_d` and `correlation` (Pearson's), which are NaN for a constant unit;
+    - `p_value`, the share of label shuffles in which any unit of any layer is as far from 0.5. A unit that is further
+      from 0.5 than the scalar `critical_auroc` has p ≤ 0.05.
+
+    The `top` units by |`train_auroc` − 0.5| have, by `rank`: `top_layer`, `top_head`, `top_unit`, `top_sign` (1 if
+    larger for true examples in training, else −1) and `top_stability`, the share of resamples of the training examples
+    in which they stay among the `top`. `top_auroc` is the held-out AUROC of sign × activation, with its 95% interval
+    `top_auroc_low` to `top_auroc_high` and `top_p_value`, which is corrected for the `top` units. `layer_auroc` and its
+    interval are the same for each layer's best unit. `top_activation`, `label` and `held_out` are by `example`.
+
+    The largest `auroc` flatters, since it was picked from many: quote `top_auroc`. Separation is correlation, and a
+    unit that tells easy topics from hard ones separates too. See `transfer` and `intervene`.
+    """
+    check_count("top", top)
+    check_count("permutations", permutations)
+    check_count("seed", seed, minimum=0)
+    given = inputs.as_activations(activations)
+    n, coords = given.sizes["example"], inputs.unit_coords(given)
+    truth, group = inputs.as_labels(labels, n), inputs.group_numbers(inputs.group_keys(groups, n))
+    splitting, shuffling, drawing = np.random.default_rng(seed).spawn(3)
+    held = resampling.split(truth.astype(int), group, held_out, splitting)
+    if (scarce := min(truth[held].sum(), (~truth[held]).sum())) < 10:
+        warn(f"Only {scarce} held-out examples are of the rarer class, so the intervals are too narrow to trust.")
+    elif (n_groups := len(np.unique(group[held]))) < 10:
+        warn(f"Only {n_groups} groups are held out, so the intervals are too narrow to trust: use finer groups.")
+    shuffled = resampling.shuffles(truth, group, permutations, shuffling)
+    counts = resampling.bootstrap(truth[~held], group[~held], STABILITY_RESAMPLES, drawing)
+
+    layers, train, resampled = [], [], []
+    kept: dict[int, np.ndarray] = {}  # the activations of each layer's best units, so that no layer is read twice
+    for index in range(given.sizes["layer"]):
+        values = inputs.read_layer(given, index)
+        layers.append(statistics.unit_statistics(values, truth, shuffled))
+        auroc, again = statistics.resampled_aurocs(values[~held], truth[~held], counts)
+        train.append(auroc)
+        resampled.append(np.abs(again - 0.5))
+        kept |= {index * len(auroc) + unit: values[:, unit].copy() for unit in ranking(auroc)[:top]}
+
+    shape = [len(values) for values in coords.values()]
+    found = {name: np.stack([getattr(layer, name) for layer in layers]) for name in layers[0]._fields}
+    null, train_auroc = found.pop("null").max(0), np.concatenate(train)
+    found |= {"p_value": statistics.family_p_values(found["auroc"], null), "train_auroc": train_auroc}
+    result = xr.Dataset({name: (tuple(coords), values.reshape(shape)) for name, values in found.items()}, coords)
+    result["critical_auroc"] = statistics.critical_auroc(null)
+
+    def held_out_values(units: np.ndarray) -> np.ndarray:
+        """`(unit, example)`, turned so that larger meant true in training."""
+        return np.stack([kept[unit][held] for unit in units]) * signs(train_auroc[units])[:, None].astype(np.float64)
+
+    best = ranking(train_auroc)[:top]
+    of_layers = np.array([index * len(auroc) + ranking(auroc)[0] for index, auroc in enumerate(train)])
+    for name, dim, units in (("layer_auroc", "layer", of_layers), ("top_auroc", "rank", best)):
+        result.update(auroc_variables(name, held_out_values(units), truth[held], group[held], (dim,), seed))
+    shuffled = resampling.shuffles(truth[held], group[held], permutations, shuffling)
+    null = statistics.unit_statistics(held_out_values(best).T, truth[held], shuffled).null
+    confirmed = np.maximum(result["top_auroc"].values, 0.5)  # a reversal confirms nothing
+    report = inputs.unit_names(given, best) | {
+        "sign": signs(train_auroc[best]),
+        "p_value": statistics.family_p_values(confirmed, null),
+        "stability": _stability(resampled, best),
+    }
+    result.update({f"top_{name}": ("rank", values) for name, values in report.items()})
+    result.update({"top_activation": (("example", "rank"), np.stack([kept[unit] for unit in best], axis=1))})
+    result.update({"label": ("example", truth), "held_out": ("example", held), "group": ("example", group)})
+    result = result.assign_coords(example=given["example"].values, rank=np.arange(1, len(best) + 1))
+    source = {name: value for name, value in settings_of(given).items() if name in ("site", "at", "pool", "edits")}
+    share = held_out if np.isscalar(held_out) else "given"
+    settings = {"top": top, "held_out": share, "permutations": permutations, "grouped": groups is not None}
+    return stamp(result, "separation", given.attrs, seed=seed, **source, **settings)
+
+
+def top_units(result: xr.Dataset, n: int | None = None) -> pd.DataFrame:
+    """The first `n` of the top units of a `separation` (by default, all that it kept), a row for each.
+
+        ip.truth.top_units(result, 5)
+
+    Both AUROCs are those of the unit turned so that `higher_for` in training counts as right. `low`, `high`,
+    `held_out_p_value`, `cohens_d` and `correlation` are from the held-out examples. `p_value` is from all the examples,
+    corrected for every unit that was tested.
+    """
+    chosen = first_units(result, n)
+    names = {dim: chosen[f"top_{dim}"] for dim in inputs.unit_coords(result)}
+    held, sign = result["held_out"].values, chosen["top_sign"].values
+    cohens_d, correlation = statistics.effect_sizes(chosen["top_activation"].values[held], result["label"].values[held])
+    return pd.DataFrame(
+        {
+            **{dim: values.values for dim, values in names.items()},
+            "higher_for": np.where(sign > 0, "true", "false"),
+            "train_auroc": 0.5 + sign * (result["train_auroc"].sel(names).values - 0.5),
+            "held_out_auroc": chosen["top_auroc"].values,
+            "low": chosen["top_auroc_low"].values,
+            "high": chosen["top_auroc_high"].values,
+            "held_out_p_value": chosen["top_p_value"].values,
+            "cohens_d": cohens_d,
+            "correlation": correlation,
+            "stability": chosen["top_stability"].values,
+            "p_value": result["p_value"].sel(names).values,
+        },
+        index=pd.Index(chosen["rank"].values, name="rank"),
+    )
+
+
+def first_units(result: xr.Dataset, n: int | None) -> xr.Dataset:
+    """`result` with its first `n` top units only."""
+    if not isinstance(result, xr.Dataset) or result.attrs.get("kind") != "separation":
+        raise InterpError("Expected the result of truth.separation.")
+    if n is not None:
+        check_count("The number of units", n)
+        if n > result.sizes["rank"] and result.sizes["rank"] < result["auroc"].size:
+            raise InterpError(f"This result kept {result.sizes['rank']} top units: run separation with top={n}.")
+    return result.isel(rank=slice(n))
+
+
+def site_of(result: xr.Dataset, model: Model, site: str | None) -> str:
+    """The site of the units of `result`, which must have been chosen in `model`."""
+    if result.attrs["fingerprint"] not in ("unknown", model.fingerprint):
+        raise InterpError(f"These units were chosen in another model ({result.attrs['model']}): use that one.")
+    recorded = settings_of(result).get("site")
+    if recorded and site and site != recorded:
+        raise InterpError(f"These units were chosen at {recorded!r}, not at {site!r}: leave site out.")
+    if not (recorded or site):
+        raise InterpError("This result came from a plain array, so its site is unknown: pass site=.")
+    return str(recorded or site)
+
+
+def ranking(auroc: np.ndarray) -> np.ndarray:
+    """Units from the furthest from chance to the nearest. Rounding lets 0.3 and 0.7 tie, so the earlier one leads."""
+    return np.argsort(-np.abs(auroc - 0.5).round(12), kind="stable")
+
+
+def signs(auroc: np.ndarray) -> np.ndarray:
+    return np.where(auroc < 0.5, -1, 1)
+
+
+def _stability(resampled: list[np.ndarray], best: np.ndarray) -> np.ndarray:
+    """How often each of the `best` units is among as many best units of a resample, given each layer's scores."""
+    stays = []
+    for by_layer in zip(*resampled, strict=True):
+        scores = np.concatenate(by_layer)
+        cut = np.partition(scores, -len(best))[-len(best)]
+        stays.append((scores[best] >= cut - 1e-6) & (scores[best] > 0))
+    return np.mean(stays, axis=0)

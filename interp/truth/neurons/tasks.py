@@ -1,0 +1,67 @@
+"""What the causal check asks of the model: to answer the questions again, or to judge the statements."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from interp.engine.edits import Edit
+from interp.engine.generation import continuations
+from interp.engine.ops import bind
+from interp.engine.run import target_logps
+from interp.engine.shards import Folder, collect
+from interp.model import Model
+from interp.prompts import Prompts, Tokens
+from interp.prompts.encoding import encode_continuation
+
+Grade = Callable[[str, list[str]], bool]
+Outcome = dict[str, np.ndarray]  # `response`, `correct` and `logp`, by example
+
+JUDGE_TEMPLATE = (
+    "Statement: Jupiter is the largest planet in the Solar System.\nTrue or false: True\n"
+    "Statement: Charles Dickens wrote the play Hamlet.\nTrue or false: False\n"
+    "Statement: {statement}\nTrue or false:"
+)
+
+
+def answer_again(
+    model: Model, answers: Prompts, edits: Sequence[Edit], folder: Folder, stage: str, grade: Grade, max_new_tokens: int
+) -> Outcome:
+    """The new response, its grade, and the log-probability of the response in `answers` (NaN if that is empty)."""
+    asked = answers.table["prompt"].tolist()
+    spans = [{name: at for name, at in anchors.items() if name != "answer"} for anchors in answers.spans]
+    examples = model.encode(Prompts(asked, spans=spans, chat=answers.chat))
+    replies, _ = continuations(model, examples, max_new_tokens, "\n", edits, folder, f"{stage}-answers")
+    responses = [reply.strip() for reply in replies]
+    correct = [bool(grade(one, list(known))) for one, known in zip(responses, answers.table["answers"], strict=True)]
+    before = [text[len(start) :] for start, text in zip(asked, answers.texts, strict=True)]
+    logp = _logps(model, examples, [text or "\n" for text in before], edits, folder, f"{stage}-logp")
+    logp[[not text for text in before]] = np.nan
+    return {"response": np.array(responses, dtype=object), "correct": np.array(correct), "logp": logp}
+
+
+def judge(model: Model, statements: Prompts, edits: Sequence[Edit], folder: Folder, stage: str) -> Outcome:
+    """The likelier of the two verdicts, whether it is the label, and the log-probability of the right verdict."""
+    examples = model.encode(Prompts.from_template(JUDGE_TEMPLATE, statements.table[["statement"]]))
+    true, false = (
+        _logps(model, examples, [f" {word}"] * len(examples), edits, folder, f"{stage}-{word.lower()}")
+        for word in ("True", "False")
+    )
+    label = statements.table["label"].to_numpy(dtype=bool)
+    response = np.where(true > false, "True", "False").astype(object)
+    return {"response": response, "correct": (true > false) == label, "logp": np.where(label, true, false)}
+
+
+def _logps(
+    model: Model, examples: Sequence[Tokens], texts: Sequence[str], edits: Sequence[Edit], folder: Folder, stage: str
+) -> np.ndarray:
+    targets, bound = [encode_continuation(text, model.tokenizer) for text in texts], bind(model, edits, examples)
+    for example, ids in zip(examples, targets, strict=True):
+        model.check_fits(example, len(ids) - 1)
+
+    def rows(indices: range) -> Iterator[dict[str, Any]]:
+        shard = slice(indices.start, indices.stop)
+        return ({"logp": logp} for logp in target_logps(model, examples[shard], targets[shard], bound))
+
+    settings = {"targets": list(texts), "edits": bound.given}
+    return np.asarray(collect(model, examples, rows, stage=stage, folder=folder, settings=settings)["logp"]).copy()

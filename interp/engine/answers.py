@@ -51,6 +51,23 @@ def answer(
     table = read_questions(questions)
     if isinstance(questions, pd.DataFrame) and len(questions) == len(table):  # the user's other columns stay
         table = table.assign(**{str(name): questions[name].to_numpy() for name in questions if name not in table})
+    replied = ask(model, table, template, chat, system, max_new_tokens, edits, folder)
+    pairs = zip(replied.table["response"], table["answers"], strict=True)
+    replied.table["correct"] = [bool(grade(response, list(known))) for response, known in pairs]
+    return replied
+
+
+def ask(
+    model: Model,
+    table: pd.DataFrame,
+    template: str | None,
+    chat: bool,
+    system: str | None,
+    max_new_tokens: int,
+    edits: Edit | Sequence[Edit] = (),
+    folder: Folder = None,
+) -> Prompts:
+    """`answer` without the grading, for a table that needs only `question`."""
     template = (CHAT_TEMPLATE if chat else TEMPLATE) if template is None else template
     if template.count("{question}") != 1:
         raise InterpError(f"The template must hold {{question}} exactly once, but is {template!r}.")
@@ -69,11 +86,11 @@ def answer(
         start = len(text) - max(1, len(response))
         anchors["answer"] = ((start, start + max(1, len(response.rstrip(" .,;:!?。") or response))),)
     if empty := responses.count(""):
-        warn(f"{empty} of {len(texts)} responses are empty. They count as wrong, and their anchor is the prompt's end.")
-    correct = [bool(grade(response, list(known))) for response, known in zip(responses, table["answers"], strict=True)]
-    graded = asked.table.assign(response=responses, correct=correct, truncated=truncated)
-    graded.attrs = table.attrs | {"template": template, "chat": chat, "answered_by": model.fingerprint}
-    return Prompts(texts, spans=spans, table=graded, chat=chat)
+        warn(f"{empty} of {len(texts)} responses are empty. Their anchor is the prompt's end.")
+    replied = asked.table.assign(response=responses, truncated=truncated)
+    asking = {"template": template, "chat": chat, "system": system, "max_new_tokens": max_new_tokens}
+    replied.attrs = table.attrs | asking | {"answered_by": model.fingerprint}
+    return Prompts(texts, spans=spans, table=replied, chat=chat)
 
 
 def _parts(asked: Prompts, index: int) -> dict[str, tuple[Span, ...]]:

@@ -84,7 +84,7 @@ class Reader:
                     yield rearrange(found, "layer token ... -> layer token (...)")
 
     def chunks(self, indices: Sequence[int]) -> Iterator[list[int]]:
-        """Groups of examples with a few batches of tokens each, so that a long run needs no more memory than a short."""
+        """Groups of examples with a few batches of tokens each, so that memory does not grow with the run."""
         limit = 3072 if self.model.device.type == "cpu" else 32768
         chunk, tokens = [], 0
         for count, index in enumerate(indices, 1):

@@ -11,7 +11,7 @@ from scipy.special import expit
 from interp.engine.capture import origin_of
 from interp.engine.progress import advance, progress
 from interp.engine.shards import Folder
-from interp.errors import check_choice
+from interp.errors import check_choice, check_count
 from interp.model import Model
 from interp.prompts import Prompts, Tokens
 from interp.results import stamp
@@ -28,7 +28,7 @@ from interp.truth.evidence import (
     labels_of,
 )
 from interp.truth.exact import Exact, RandomFrom, random_tokens, with_exact
-from interp.truth.probes import DEFAULT_C, Bools, CrossFit, check_classes, grouped_folds
+from interp.truth.probes import DEFAULT_C, Bools, CrossFit, check_classes, check_strength, grouped_folds
 
 CONDITIONS = ("question", "random_tokens", "shuffled_labels")
 
@@ -66,14 +66,37 @@ def pathways(
     noise. The evidence is the share that flips under `question` against `random_tokens`, and the AUROC against
     `shuffled_labels` and the baselines.
     """
+    options = (site, token, layers, exact, mode, random_from, folds, c, seed)
+    return pathways_sharing(model, answers, None, *options, folder=folder)[0]
+
+
+def pathways_sharing(
+    model: Model,
+    answers: Prompts,
+    also: str | None,
+    site: ProbeSite = "mlp_out",
+    token: ProbeToken = "last",
+    layers: int | Iterable[int] | None = None,
+    exact: Exact = None,
+    mode: str = "scores",
+    random_from: RandomFrom = "prompt",
+    folds: int = 5,
+    c: float = DEFAULT_C,
+    seed: int = 0,
+    *,
+    folder: Folder = None,
+) -> tuple[xr.Dataset, xr.DataArray | None]:
+    """`pathways`, and from its clean pass the activations of the site `also`, which has no heads, at the same token."""
     check_answers(model, answers, "question", "answer")
     check_choice("random_from", random_from, ("question", "prompt"))
     reading, chosen, labels, groups = Reading(site, token), model.layers(layers), labels_of(answers), groups_of(answers)
     check_classes(labels, groups, folds)
+    check_count("seed", seed, 0)
+    check_strength(c)
     marked, rule = with_exact(answers, exact)
     # Layer 0 is a baseline, so it is read whether or not it is asked for.
     found = knockout_passes(
-        model, model.encode(marked), reading, (*sorted({0, *chosen}),), mode, random_from, seed, folder
+        model, model.encode(marked), reading, (*sorted({0, *chosen}),), mode, random_from, seed, folder, also
     )
 
     fold_of, shuffled = grouped_folds(labels, groups, folds, seed), shuffled_labels(labels, seed)
@@ -116,8 +139,12 @@ def pathways(
         "baseline": list(baselines),
     }
     settings = {"site": site, "token": token, "exact": rule, "mode": mode, "random_from": random_from, "c": c}
-    result = xr.Dataset(variables, coords)
-    return stamp(result, "pathways", origin_of(model, answers), seed=seed, folds=folds, **settings)
+    origin = origin_of(model, answers)
+    result = stamp(xr.Dataset(variables, coords), "pathways", origin, seed=seed, folds=folds, **settings)
+    if also is None:
+        return result, None
+    shared = found["also"].rename(other_unit="unit").rename(also)
+    return result, stamp(shared, "activations", origin, site=also, at="answer", pool="last")
 
 
 def knockout_passes(
@@ -129,6 +156,7 @@ def knockout_passes(
     random_from: RandomFrom,
     seed: int,
     folder: Folder = None,
+    also: str | None = None,
 ) -> xr.Dataset:
     """All the model passes of `pathways`: clean, with E_Q knocked out, and with random tokens knocked out."""
     drawn = [random_tokens(example, random_from, seed) for example in examples]
@@ -137,8 +165,18 @@ def knockout_passes(
         "random_tokens": lambda index, clean: knocked_out(clean, drawn[index], mode),
     }
     settings = {"mode": mode, "random_from": random_from, "seed": seed}
+    stage = "pathways" if also is None else f"pathways-{also}"
     return gather(
-        model, examples, reading, layers, variants, confidence=True, stage="pathways", folder=folder, settings=settings
+        model,
+        examples,
+        reading,
+        layers,
+        variants,
+        confidence=True,
+        stage=stage,
+        folder=folder,
+        settings=settings,
+        also=also,
     )
 
 

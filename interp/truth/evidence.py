@@ -1,7 +1,7 @@
 """What the pathway analyses and the detectors read from a model: activations at the answer, and its confidence."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -84,7 +84,8 @@ def knocked_out(clean: Job, keys: Ints, mode: Any) -> Job:
     """
     queries = np.setdiff1d(np.arange(keys[0], clean.reads[0].positions[0] + 1), keys)
     place = Place(tuple(range(max(clean.reads[0].layers) + 1)))
-    return clean.branch([ops_at(block_attention("exact", mode=mode), place, queries, keys)], scored=False)
+    blocked = ops_at(block_attention("exact", mode=mode), place, queries, keys)
+    return clean.branch([blocked], reads=clean.reads[:1], scored=False)
 
 
 def gather(
@@ -98,18 +99,21 @@ def gather(
     stage: str,
     folder: Folder,
     settings: Mapping[str, Any],
+    also: str | None = None,
 ) -> xr.Dataset:
     """The activations `(example, layer, unit)` of each example's `clean` job, and of each variant made from it.
 
     `confidence(example, statistic)` summarises the log-probability, probability and entropy of the answer's tokens.
+    `also` names another site to read in the clean run, which comes back flattened as the variable `also`.
     """
-    model.survey.check(reading.site, layers)
+    for site in filter(None, (reading.site, also)):
+        model.survey.check(site, layers)
 
     def jobs(indices: range) -> Iterator[Job]:
         for index in indices:
             clean = reading.job(examples[index], layers)
-            if confidence:
-                clean = Job(clean.ids, reads=clean.reads, score=_confidence(examples[index]))
+            reads = [*clean.reads, *([replace(clean.reads[0], site=also)] if also else [])]
+            clean = Job(clean.ids, reads=reads, score=_confidence(examples[index]) if confidence else None)
             yield clean
             yield from (variant(index, clean) for variant in variants.values())
 
@@ -117,12 +121,14 @@ def gather(
         outputs = execute(model, jobs(indices))
         for clean in outputs:
             row = {"clean": clean.reads[0][:, 0]} | {name: next(outputs).reads[0][:, 0] for name in variants}
+            row |= {"also": clean.reads[1].flatten(1)} if also else {}
             yield row if clean.score is None else row | {"confidence": clean.score}
 
     recorded = {"reading": reading, "layers": layers, "variants": list(variants), **settings}
     total = len(examples) * (1 + len(variants))
     stored = collect(model, examples, rows, stage=stage, folder=folder, settings=recorded, jobs=total)
     dims = dict.fromkeys(stored, ("example", "layer", "unit")) | {"confidence": ("example", "statistic")}
+    dims["also"] = ("example", "layer", "other_unit")
     variables = {name: xr.Variable(dims[name], array) for name, array in stored.items()}
     return xr.Dataset(variables, {"layer": list(layers), "statistic": list(CONFIDENCE)})
 

@@ -76,6 +76,11 @@ def grouped_folds(labels: Bools, groups: NDArray[Any], count: int, seed: int) ->
     return folds
 
 
+def check_strength(c: Any) -> None:
+    if not isinstance(c, int | float) or not 0 < c < np.inf:
+        raise InterpError(f"c is the inverse strength of the probe's regularisation, a number above 0, not {c!r}.")
+
+
 def check_classes(labels: Bools, groups: NDArray[Any], folds: int, names: tuple[str, str] = ("right", "wrong")) -> None:
     """Refuse labels with too few of a class to have one in every fold, and warn where there are barely enough."""
     check_count("folds", folds, 2)

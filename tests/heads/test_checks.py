@@ -59,7 +59,8 @@ def test_the_repetition_task_equals_zeroing_output_weights_in_transformers():
     second = float(np.sort(ip.heads.attention_scores(model).sel(role="previous_token").values.ravel())[-2])
     roles = ip.heads.roles(model, **OPTIONS, thresholds={"previous_token": second})
     result = ip.heads.ablation_check(model, roles, "previous_token", draws=1).sel(condition="role")
-    assert len(heads := ip.heads.heads_with(roles, "previous_token")) == 2
+    heads = ip.heads.heads_with(roles, "previous_token")
+    assert len(heads) == 2
     for layer, head in heads:
         plain.model.layers[layer].self_attn.o_proj.weight[:, 8 * head : 8 * head + 8] = 0
     tokens = model.tokens(repeated_tokens(model, 8, 16, seed=1))

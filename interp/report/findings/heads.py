@@ -1,0 +1,139 @@
+"""What the results of `interp.heads` say, in a sentence or two and a short table."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from interp.heads import heads_with
+from interp.heads.classify import UNCLASSIFIED
+from interp.results import settings_of
+
+_UNINFORMATIVE = ("self", "sink", UNCLASSIFIED)
+
+
+def head_roles_finding(result: xr.Dataset) -> str:
+    primary, written = result["primary"], result.isel(role=(result["measure"] != "attention").values)
+    looks = ", ".join(
+        f"{int(result['qualifies'].sel(role=role).sum())} {_spaced(role)}"
+        for role in ("previous_token", "duplicate_token", "induction")
+        if not result["skipped"].sel(role=role)
+    )
+    text = (
+        f"Of {primary.size} heads, {int((~primary.isin(_UNINFORMATIVE)).sum())} have a specific role, "
+        f"{int(primary.isin(['self', 'sink']).sum())} only attend to themselves or the first token, and "
+        f"{int((primary == UNCLASSIFIED).sum())} are unclassified (attention roles: {looks or 'none scored'})."
+    )
+    if written["skipped"].all():
+        return f"{text} No relation had enough single-token pairs to be scored."
+    found, control = (int((written[name] >= written["threshold"]).any("role").sum()) for name in ("score", "control"))
+    verdict = "" if found > control else ", so the relation roles do not beat their control"
+    skipped = int(written["skipped"].sum()) // 2  # a relation is listed again for its suppression
+    return (
+        f"{text} Heads that promote or suppress a relation number {found}, against {control} with shuffled "
+        f"targets{verdict}{f' (relations skipped for too few pairs: {skipped})' if skipped else ''}."
+    )
+
+
+def head_roles_table(result: xr.Dataset) -> pd.DataFrame:
+    """The roles that some head has, with the suppression roles as one row."""
+    rows = []
+    groups = result["role"].where(result["measure"] != "suppress", "suppression (any relation)").values
+    for name in dict.fromkeys(groups):
+        group = result.isel(role=groups == name)
+        if heads := int(group["qualifies"].any("role").sum()):
+            best = group.isel(group["score"].argmax(...))
+            rows.append(
+                (
+                    _spaced(name),
+                    heads,
+                    int(result["primary"].isin(group["role"].values).sum()),
+                    f"{int(best['layer'])}.{int(best['head'])}",
+                    _interval(best["score"], best["low"], best["high"]),
+                    round(float(best["control"]), 2),
+                )
+            )
+    rows.append((UNCLASSIFIED, *[len(heads_with(result, UNCLASSIFIED))] * 2, "", "", np.nan))
+    return pd.DataFrame(rows, columns=["role", "heads", "as primary", "best head", "score (95%)", "its control"])
+
+
+def head_ranges_finding(result: xr.Dataset) -> str:
+    counts = _by_family(result)
+    specific = counts.drop(index=list(_UNINFORMATIVE), errors="ignore")
+    if not specific.to_numpy().any():
+        return "No head in these layers has a specific role."
+    leaders = []
+    for name, column in specific.items():
+        tied = " and ".join(map(_spaced, column.index[column == column.max()]))
+        share = f"{column.max()} of {counts[name].sum()}{' each' if (column == column.max()).sum() > 1 else ''}"
+        leaders.append(f"{tied} in {name} ({share})" if column.any() else f"none in {name}")
+    return f"The commonest specific family is {', '.join(leaders)}. These are counts in one model, not a test."
+
+
+def head_ranges_table(result: xr.Dataset) -> pd.DataFrame:
+    counts = _by_family(result)
+    return counts[counts.any(axis=1)].rename(index=_spaced).rename_axis(index="family", columns=None).reset_index()
+
+
+def head_dynamic_finding(result: xr.Dataset) -> str:
+    promote = result.sel(direction="promote")
+    defined = promote.isel(relation=promote["correlation"].notnull().values)
+    if not (n := defined.sizes["relation"]):
+        return "Static and dynamic scores cannot be compared: for every relation, one is the same in all heads."
+    r = defined["correlation"]
+    return (
+        f"Scores read from the weights correlate with those of real head outputs at a median r of {r.median():.2f} "
+        f"({r.min():.2f} to {r.max():.2f}). For {int((r > defined['control']).sum())} of {n} relations that beats "
+        "the 95th percentile of heads shuffled within layers."
+    )
+
+
+def head_dynamic_table(result: xr.Dataset) -> pd.DataFrame:
+    table = result[["correlation", "low", "high", "control"]].sel(direction="promote").to_dataframe()
+    shown = ["skipped" if row.skipped else _interval(row.correlation, row.low, row.high) for row in table.itertuples()]
+    columns = {"relation": table.index.map(_spaced), "pairs": table["n_pairs"], "r (95%)": shown}
+    return pd.DataFrame(columns | {"shuffled heads": table["control"].round(2)}).reset_index(drop=True)
+
+
+def head_ablation_finding(result: xr.Dataset) -> str:
+    settings, logp = settings_of(result), result["logp"].mean("example").to_series()
+    n, effect = len(settings["heads"]), "help" if settings["suppression"] else "hurt"
+    # Both sources of noise count: which heads are drawn, and which examples.
+    sure = result["excess_low"] > 0 if settings["suppression"] else result["excess_high"] < 0
+    if 1 / (settings["draws"] + 1) > 0.05:
+        verdict = f"{settings['draws']} draws are too few to tell whether that beats the control"
+    elif sure and result["p_value"] <= 0.05:
+        verdict = f"That {effect}s more than the control"
+    else:
+        verdict = f"That is not shown to {effect} more than the control"
+    return (
+        f"Ablating the {n} {_spaced(settings['role'])} head{'s' * (n != 1)} changes the target's log-probability by "
+        f"{logp['role'] - logp['clean']:+.2f} nats a token, against {logp['random'] - logp['clean']:+.2f} for as many "
+        f"random heads. {verdict} (p = {result['p_value']:.3f})."
+    )
+
+
+def head_ablation_table(result: xr.Dataset) -> pd.DataFrame:
+    means = result[["logp", "accuracy"]].mean("example")
+    return pd.DataFrame(
+        {
+            "ablated": ["nothing", f"{_spaced(settings_of(result)['role'])} heads", "random heads"],
+            "log-probability": means["logp"].values.round(2),
+            "accuracy (%)": (100 * means["accuracy"].values).round(1),
+            "examples": result.sizes["example"],
+        }
+    )
+
+
+def _by_family(result: xr.Dataset) -> pd.DataFrame:
+    return result["count"].to_pandas().T.groupby(result["family"].values, sort=False).sum()
+
+
+def _interval(*numbers: Any) -> str:
+    value, low, high = np.array(numbers, dtype=float)
+    return "undefined" if np.isnan(value) else f"{value:.2f}" + ("" if np.isnan(low) else f" ({low:.2f} to {high:.2f})")
+
+
+def _spaced(name: str) -> str:
+    return name.replace("_", " ")

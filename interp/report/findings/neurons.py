@@ -1,0 +1,70 @@
+"""What the report says about the units that separate true from false."""
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from interp.figures.neurons import unit_name
+from interp.results import settings_of
+from interp.truth.neurons import top_units
+
+_MEASURES = {"accuracy": "accuracy", "p": "probability", "p_true": "probability, true", "p_false": "probability, false"}
+
+
+def separation_finding(result: xr.Dataset) -> str:
+    best, significant = result.isel(rank=0), int((result["p_value"] <= 0.05).sum())
+    auroc, low, high = (float(best[f"top_auroc{end}"]) for end in ("", "_low", "_high"))
+    tested = f"{significant:,} of {result['auroc'].size:,} units separate true from false at a family-wise p ≤ 0.05."
+    verdict = "beats" if best["top_p_value"] <= 0.05 else "does not beat"
+    if np.isnan(result["critical_auroc"]):
+        tested, verdict = "There were too few shuffles for any unit to reach p ≤ 0.05.", "is untested against"
+    return (
+        f"{tested} The best in training ({unit_name(best)}) has a held-out AUROC of {auroc:.2f} (95% interval "
+        f"{low:.2f} to {high:.2f}), which {verdict} shuffled labels, and it stays among the top "
+        f"{result.sizes['rank']} in {float(best['top_stability']):.0%} of resamples."
+    )
+
+
+def separation_table(result: xr.Dataset) -> pd.DataFrame:
+    return top_units(result).head(10).drop(columns=["correlation", "held_out_p_value"]).reset_index().round(3)
+
+
+def intervention_finding(result: xr.Dataset) -> str:
+    settings = settings_of(result)
+    action = "Ablating" if settings["factor"] == 0 else f"Multiplying by {settings['factor']:g}"
+    what = "the answer's probability" if settings["task"] == "answer" else "the right verdict's probability"
+    changes, beyond = [], []
+    for measure, name in (("accuracy", "accuracy"), ("p", what)):
+        one = result.sel(measure=measure)
+        top, random = (float(one["effect"].sel(contrast=contrast)) for contrast in ("top", "random"))
+        changes.append(f"{name} by {top:+.1f} points (random units: {random:+.1f})")
+        difference = one.sel(contrast="top - random")
+        if difference["low"] > 0 or difference["high"] < 0:
+            beyond.append(name)
+    verdict = f"excludes zero for {' and '.join(beyond)}" if beyond else "does not exclude zero for either"
+    return (
+        f"{action} the top {settings['top']} units changes {' and '.join(changes)}, on {result.sizes['example']:,} "
+        f"examples. The 95% interval of the difference from random units {verdict}."
+    )
+
+
+def intervention_table(result: xr.Dataset) -> pd.DataFrame:
+    table = result[["effect", "low", "high"]].to_dataframe(["measure", "contrast"]).reset_index()
+    return table.replace({"measure": _MEASURES}).rename(columns={"effect": "change (points)"}).round(2)
+
+
+def transfer_finding(result: xr.Dataset) -> str:
+    across = ~np.eye(result.sizes["source"], dtype=bool)
+    auroc, random = result["auroc"].values, result["random_auroc"].mean("control").values
+    beating = (result["auroc_low"].values > np.maximum(random, 0.5))[across]
+    return (
+        f"The top {result.sizes['rank']} units have a mean held-out AUROC of {auroc[~across].mean():.2f} on their own "
+        f"data set and {auroc[across].mean():.2f} on the others, where random units have {random[across].mean():.2f}. "
+        f"In {beating.sum()} of {beating.size} transfers the 95% interval lies above both chance and the random units."
+    )
+
+
+def transfer_table(result: xr.Dataset) -> pd.DataFrame:
+    cells = result[["auroc", "auroc_low", "auroc_high"]].assign(random=result["random_auroc"].mean("control"))
+    names = {"source": "chosen on", "target": "reported on", "auroc_low": "low", "auroc_high": "high"}
+    return cells.to_dataframe(["source", "target"]).reset_index().rename(columns=names).round(3)

@@ -1,0 +1,65 @@
+"""What a sparsity comparison found, in words and as a table. Both are of the first layer measured."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from interp.figures.sparsity import NAMES, SHOWN, at_layer, interval, place, transforms
+
+_COSTS = {"loss": "Loss (nats)", "kl": "KL of the next token (nats)", "accuracy": "Accuracy"}
+
+
+def sparsity_finding(result: xr.Dataset) -> str:
+    """For each transformation, which metrics moved by more than swapping the conditions gives, and at what cost."""
+    return " ".join(_finding(name, part) for name, part in transforms(at_layer(result, None)))
+
+
+def sparsity_table(result: xr.Dataset) -> pd.DataFrame:
+    """A row for each transformation and each metric or cost: both means, their paired difference, and its test."""
+    rows = []
+    for name, part in transforms(at_layer(result, None)):
+        for metric in SHOWN:
+            one = part.sel(metric=metric)
+            rows.append(_row(name, NAMES[metric], one[metric], interval(one, "delta"), one["p_value"]))
+        for cost in np.asarray(part.coords.get("cost", [])).tolist():
+            one = part.sel(cost=cost)
+            values = one["correct" if cost == "accuracy" else cost]
+            rows.append(_row(name, _COSTS[cost], values, interval(one, "cost"), one["cost_p_value"]))
+        if "reconstruction_error" in part and (error := part["reconstruction_error"]).count():
+            rows.append(_row(name, "Reconstruction error", error, [np.nan] * 3, np.nan))
+    return pd.DataFrame(rows)
+
+
+def _row(name: str, measure: str, values: xr.DataArray, change: Any, p: Any) -> dict[str, Any]:
+    without, with_ = values if "condition" in values.dims else (xr.DataArray(np.nan), values)
+    numbers = [without.mean(), with_.mean(), *change, p]
+    columns = zip(("without", "with", "change", "95% low", "95% high", "p"), numbers, strict=True)
+    return {"transformation": name, "measure": measure, "n": int(with_.count())} | {
+        column: float(f"{float(value):.4g}") for column, value in columns
+    }
+
+
+def _finding(name: str, result: xr.Dataset) -> str:
+    moved, still = [], []
+    for metric in SHOWN:
+        without, with_ = result[metric].mean("example").values
+        if result["p_value"].sel(metric=metric) < 0.05 / len(SHOWN):
+            size = f" by {abs(with_ / without - 1):.2%}" if without else ""
+            moved.append(f"{NAMES[metric]} {'rises' if with_ > without else 'falls'}{size}")
+        else:
+            still.append(NAMES[metric])
+    clauses = [_listed(moved)] * bool(moved) + [f"no change beyond chance shows in {_listed(still)}"] * bool(still)
+    test = f"n = {result.sizes['example']:,}; permutation test at 5%, corrected for {len(SHOWN)} metrics"
+    text = f"With {name}, at {place(result)}, {'; '.join(clauses)} ({test})."
+    costs = []
+    for cost, scale, unit in (("loss", 1, "nats"), ("accuracy", 100, "points")):
+        if cost in result.coords.get("cost", ()) and np.isfinite(result["cost_low"].sel(cost=cost)):
+            mean, low, high = (scale * float(value) for value in interval(result.sel(cost=cost), "cost"))
+            costs.append(f"{cost} by {mean:+.3g} {unit} (95% interval {low:+.3g} to {high:+.3g})")
+    return f"{text} It changes {_listed(costs)}." if costs else text
+
+
+def _listed(items: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))

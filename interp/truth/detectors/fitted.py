@@ -1,0 +1,151 @@
+"""`Detector`: one fitted detector, which scores new answers and saves without pickle."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import safetensors.numpy
+import xarray as xr
+from safetensors import SafetensorError, safe_open
+
+from interp.engine.answers import ask
+from interp.engine.capture import origin_of
+from interp.engine.shards import Folder
+from interp.errors import InterpError, check_choice, check_count, warn
+from interp.model import Model
+from interp.prompts import Prompts
+from interp.results import FORMAT_VERSION, atomic_write, settings_of, stamp
+from interp.truth.detectors.methods import METHODS
+from interp.truth.detectors.readings import INNER_FOLDS, Captured, Readings, Training
+from interp.truth.evidence import ProbeSite, ProbeToken, Reading, check_answers, groups_of, labels_of
+from interp.truth.exact import Exact
+from interp.truth.probes import check_classes
+
+_ASKING = {"template": None, "chat": False, "system": None, "max_new_tokens": 16}
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Detector:
+    """A fitted detector, from `fit_detector` or `open_detector`. A higher score means more likely right.
+
+    Scores are probabilities, except those of "lowest_logp", "mean_logp" and "entropy" (negated), which are in nats.
+    """
+
+    method: str
+    origin: Mapping[str, str]
+    settings: Mapping[str, Any]
+    state: Mapping[str, Any]
+
+    def score(self, model: Model, answers: Prompts | str | Sequence[str], *, exact: Exact = None) -> xr.DataArray:
+        """A score for each `example` of what `ip.answer` returns, or of questions as plain strings.
+
+            detector.score(model, ["What is the capital of Peru?"])
+
+        Plain questions are answered first, in the way that the training ones were; the coordinate `response` has the
+        answers. `exact` is as for `pathways`, and matters only to "reweighting".
+        """
+        self._check_model(model.origin)
+        if not isinstance(answers, Prompts):
+            table = pd.DataFrame({"question": Prompts(answers).texts})
+            answers = ask(model, table, **{name: self.settings[name] for name in _ASKING})
+        elif answers.table.attrs.get("template", self.settings["template"]) != self.settings["template"]:
+            warn("These answers have another template than the detector was fitted on, so its scores may be off.")
+        method, reading = METHODS[self.method], Reading(self.settings["site"], self.settings["token"])
+        readings = Readings(model, answers, reading, [self.state.get("layer", 0)], {*method.scoring_needs}, exact, None)
+        if readings.rule not in (None, self.settings["exact"]):
+            warn(f"The detector took E_Q by {self.settings['exact']!r}, and these answers by {readings.rule!r}.")
+        scores = self._result(method.score(dict(self.state), readings), origin_of(model, answers))
+        if "response" in answers.table:
+            scores.coords["response"] = ("example", answers.table["response"].to_numpy(dtype=object))
+        return scores
+
+    def score_activations(self, activations: xr.DataArray) -> xr.DataArray:
+        """Score what `capture` returns, for a detector that reads nothing else."""
+        if not isinstance(activations, xr.DataArray) or activations.attrs.get("kind") != "activations":
+            raise InterpError("Expected activations from ip.capture, which record their model and site.")
+        self._check_model(activations.attrs)
+        if METHODS[self.method].scoring_needs:
+            raise InterpError(f"The detector {self.method!r} reads more than activations: use score(model, answers).")
+        site, found = self.settings["site"], settings_of(activations)
+        if found["site"] != site or set(activations.dims) != {"example", "layer", "unit"}:
+            raise InterpError(
+                f"This detector reads {site!r} (example, layer, unit), not {found['site']!r} {activations.dims}."
+            )
+        if self.settings["token"] == "last" and (found["at"], found["pool"]) != ("answer", "last"):
+            warn(f"The detector was fitted at the answer's last token, but these activations are at {found['at']!r}.")
+        return self._result(METHODS[self.method].score(dict(self.state), Captured(activations)), activations.attrs)
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write a safetensors file, which `open_detector` reads."""
+        arrays = {name: np.ascontiguousarray(v) for name, v in self.state.items() if isinstance(v, np.ndarray)}
+        header = {"format_version": FORMAT_VERSION, "method": self.method, "origin": self.origin}
+        header |= {"settings": self.settings, "state": {k: v for k, v in self.state.items() if k not in arrays}}
+        with atomic_write(path, overwrite=overwrite) as temporary:
+            temporary.write_bytes(safetensors.numpy.save(arrays, {"interp_detector": json.dumps(header)}))
+
+    def _check_model(self, origin: Mapping[str, Any]) -> None:
+        if any(origin[name] != self.origin[name] for name in ("fingerprint", "weights")):
+            raise InterpError(
+                f"This detector was fitted on another model ({self.origin['model']} in {self.origin['dtype']}, not "
+                f"these weights of {origin['model']} in {origin['dtype']}): load that one, or fit a new detector."
+            )
+
+    def _result(self, scores: np.ndarray, origin: Mapping[str, Any]) -> xr.DataArray:
+        found = xr.DataArray(scores, {"example": np.arange(len(scores))}, "example", name="score")
+        return stamp(found, "detector_scores", origin, method=self.method, **self.settings)
+
+    def __repr__(self) -> str:
+        where = f", {self.settings['site']} in layer {self.state['layer']}" if "layer" in self.state else ""
+        return f"Detector({self.method!r} for {self.origin['model']}{where}, fitted on {self.settings['examples']})"
+
+
+def fit_detector(
+    model: Model,
+    answers: Prompts,
+    method: str = "combined",
+    *,
+    site: ProbeSite = "mlp_out",
+    token: ProbeToken = "last",
+    layers: int | Iterable[int] | None = None,
+    exact: Exact = None,
+    seed: int = 0,
+    folder: Folder = None,
+) -> Detector:
+    """Fit one of `DETECTORS` on all the answers.
+
+        ip.truth.fit_detector(model, answers, "probe").save("probe.safetensors")
+
+    The layer, among `layers`, and the regularisation are chosen by cross-validation within these answers. Its scores
+    on the same answers flatter it: `compare_detectors` says how well it does on others.
+    """
+    check_choice("detector", method, METHODS)
+    check_count("seed", seed, 0)
+    check_answers(model, answers, "answer")
+    labels, groups = labels_of(answers), groups_of(answers)
+    check_classes(labels, groups, INNER_FOLDS)
+    needs = {*METHODS[method].fitting_needs}
+    readings = Readings(model, answers, Reading(site, token), model.layers(layers), needs, exact, folder)
+    settings = {"site": site, "token": token, "exact": readings.rule, "examples": len(answers)}
+    settings |= {name: answers.table.attrs.get(name, default) for name, default in _ASKING.items()}
+    state = METHODS[method].fit(Training(readings, labels, groups, seed))
+    return Detector(method, origin_of(model, answers), settings, state)
+
+
+def open_detector(path: str | os.PathLike[str]) -> Detector:
+    """Read what `Detector.save` wrote. The file holds only arrays and JSON, so opening it runs no code."""
+    try:
+        with safe_open(Path(path).expanduser(), "np") as file:
+            header = json.loads((file.metadata() or {})["interp_detector"])
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except FileNotFoundError:
+        raise InterpError(f"There is no file {str(path)!r}.") from None
+    except (SafetensorError, OSError, KeyError, json.JSONDecodeError):
+        raise InterpError(f"{path} is truncated, or is not a detector that interp saved.") from None
+    if header["format_version"] > FORMAT_VERSION or header["method"] not in METHODS:
+        raise InterpError(f"{path} is of a newer format: upgrade interp to open it.")
+    return Detector(header["method"], header["origin"], header["settings"], header["state"] | arrays)

@@ -1,0 +1,70 @@
+"""The selected-neuron forest of Liu et al. 2024, kept as plain arrays so that it saves without pickle."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.feature_selection import mutual_info_classif
+from sklearn.linear_model import lars_path
+from sklearn.preprocessing import StandardScaler
+
+from interp.prompts.tokens import Ints
+from interp.stats import Floats
+from interp.truth.detectors.linear import State
+from interp.truth.detectors.readings import Readings, Training
+from interp.truth.evidence import CONFIDENCE
+from interp.truth.probes import Bools
+
+_PER_RULE = 100
+_STATISTICS = [name for name in CONFIDENCE if not name.endswith("_logp")]
+
+
+def fit_forest(training: Training) -> State:
+    state: State = {"layer": training.layer, "units": _select(training.inputs, training.labels, training.seed)}
+    forest = RandomForestClassifier(150, max_depth=8, random_state=training.seed)
+    return state | as_arrays(forest.fit(_features(state, training.readings), training.labels))
+
+
+def score_forest(state: State, readings: Readings) -> Floats:
+    return predict(state, _features(state, readings))
+
+
+def _features(state: State, readings: Readings) -> Floats:
+    return np.hstack([readings.activations(state["layer"])[:, state["units"]], readings.confidence(_STATISTICS)])
+
+
+def _select(inputs: Floats, labels: Bools, seed: int) -> Ints:
+    """Up to 100 units by the Lasso, 100 more by mutual information, and 100 more by correlation."""
+    scaled, centred = StandardScaler().fit_transform(inputs.astype(np.float64)), labels - labels.mean()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)  # collinear units end the path early, which is harmless
+        chosen = list(lars_path(scaled, centred, method="lasso", max_iter=_PER_RULE, return_path=False)[1])
+    for merit in (mutual_info_classif(scaled, labels, random_state=seed), np.abs(centred @ scaled)):
+        chosen += [unit for unit in np.argsort(-merit, kind="stable") if unit not in chosen][:_PER_RULE]
+    return np.array(chosen, dtype=np.int64)
+
+
+def as_arrays(forest: Any) -> State:
+    """The nodes of all the trees, end to end. A leaf is its own child."""
+    trees = [estimator.tree_ for estimator in forest.estimators_]
+    roots = np.cumsum([0, *(tree.node_count for tree in trees)])[:-1]
+    children = np.concatenate([np.column_stack([tree.children_left, tree.children_right]) for tree in trees])
+    offsets = np.repeat(roots, [tree.node_count for tree in trees])[:, None]
+    return {
+        "roots": roots,
+        "children": np.where(children < 0, np.arange(len(children))[:, None], children + offsets),
+        "feature": np.concatenate([tree.feature for tree in trees]).clip(0),
+        "threshold": np.concatenate([tree.threshold for tree in trees]),
+        "share": np.concatenate([tree.value[:, 0, -1] / tree.value[:, 0].sum(-1) for tree in trees]),
+        "depth": max(int(tree.max_depth) for tree in trees),
+    }
+
+
+def predict(state: State, features: Floats) -> Floats:
+    nodes = np.tile(state["roots"], (len(features), 1))
+    for _ in range(state["depth"]):
+        values = np.take_along_axis(features.astype(np.float32), state["feature"][nodes], axis=1)
+        nodes = state["children"][nodes, (values > state["threshold"][nodes]).astype(int)]
+    return state["share"][nodes].mean(1)

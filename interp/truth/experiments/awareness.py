@@ -1,0 +1,66 @@
+"""Self-awareness: can the clean activations say which pathway an example is on?"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from scipy.special import expit
+
+from interp.engine.progress import advance, progress
+from interp.engine.shards import Folder
+from interp.model import Model
+from interp.prompts import Prompts
+from interp.truth.auroc import auroc_variables
+from interp.truth.experiments.split import Split
+from interp.truth.probes import CrossFit
+
+_CONDITIONS = ("question", "correctness_probe", "shuffled_labels", "shuffled_groups")
+_FEWEST = 10
+
+
+def self_awareness(
+    model: Model,
+    answers: Prompts,
+    result: xr.Dataset | None = None,
+    *,
+    layers: int | Iterable[int] | None = None,
+    folder: Folder = None,
+) -> xr.Dataset:
+    """Fit a probe that predicts Q or A from the clean activations, on the folds of `result`, from `pathways`.
+
+        ip.plot(ip.truth.self_awareness(model, answers, ip.truth.pathways(model, answers)))
+
+    Returns the held-out `pi(example, layer)` = P(Q), and `auroc(condition, layer)` with `_low` and `_high`. Beside
+    `question` stand three controls: `correctness_probe` predicts the group from that probe's logit and its distance
+    from the boundary alone; `shuffled_labels` predicts the groups that a probe of noise makes; and `shuffled_groups`
+    is chance. A layer with fewer than ten examples in a group is NaN.
+
+    A high AUROC says something new only where it beats `correctness_probe`.
+    """
+    split = Split(model, answers, result, None, folder)
+    chosen, c = split.layers(layers), split.settings["c"]
+    found = split.read(model.encode(answers), chosen, "self_awareness")["clean"]
+    aurocs, pi = np.full((3, len(_CONDITIONS), len(chosen)), np.nan), np.full((len(answers), len(chosen)), np.nan)
+    with progress("probes", len(chosen)):
+        for column, layer in enumerate(chosen):
+            clean, groups = found.sel(layer=layer).values, split.q_anchored(layer)
+            logit = split.probes(clean).logit(clean)
+            tasks = [
+                (clean, groups, c),
+                (np.stack([logit, np.abs(logit)], axis=1), groups, 1.0),
+                (clean, split.q_anchored(layer, "shuffled_labels"), c),
+                (clean, np.random.default_rng([split.seed, 3]).permutation(groups), c),
+            ]
+            for row, (inputs, labels, strength) in enumerate(tasks):
+                if min(labels.sum(), (~labels).sum()) >= _FEWEST:
+                    scores = CrossFit(inputs, labels, split.folds, strength).logit(inputs)
+                    parts = auroc_variables("auroc", scores, labels, split.groups, (), split.seed)
+                    aurocs[:, row, column] = [value for _, value in parts.values()]
+                    if row == 0:
+                        pi[:, column] = expit(scores)
+            advance()
+    names = ("auroc", "auroc_low", "auroc_high")
+    variables: dict[str, Any] = {name: (("condition", "layer"), part) for name, part in zip(names, aurocs, strict=True)}
+    variables |= {"pi": (("example", "layer"), pi), "q_anchored": (("example", "layer"), split.q_anchored(chosen))}
+    return split.stamped(variables, {"condition": list(_CONDITIONS), "layer": list(chosen)}, "self_awareness")

@@ -1,0 +1,83 @@
+"""`Split`: a result of `pathways`, joined again to the model and the answers that it came from."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from interp.engine.jobs import Job
+from interp.engine.shards import Folder
+from interp.errors import InterpError
+from interp.model import Model
+from interp.prompts import Prompts, Tokens
+from interp.results import settings_of, stamp
+from interp.truth.anchored import pathways, shuffled_labels
+from interp.truth.evidence import Reading, check_answers, gather, groups_of, labels_of
+from interp.truth.exact import Exact, with_exact
+from interp.truth.probes import Bools, CrossFit
+
+
+class Split:
+    """The groups, folds and probe settings of `result`, which is computed with the defaults if it is None."""
+
+    def __init__(
+        self, model: Model, answers: Prompts, result: xr.Dataset | None, exact: Exact = None, folder: Folder = None
+    ) -> None:
+        check_answers(model, answers, "question", "answer")
+        self.result = pathways(model, answers, exact=exact, folder=folder) if result is None else result
+        if not isinstance(self.result, xr.Dataset) or self.result.attrs.get("kind") != "pathways":
+            raise InterpError("Expected the result of truth.pathways on these answers.")
+        if self.result.attrs["fingerprint"] != model.fingerprint:
+            raise InterpError(f"This result is of another model ({self.result.attrs['model']}): use that one.")
+        self.labels, self.groups = labels_of(answers), groups_of(answers)
+        if not np.array_equal(self.labels, self.result["correct"]):
+            raise InterpError("These are not the answers that truth.pathways was given: pass those, in that order.")
+        self.model, self.answers, self.folder, self._exact = model, answers, folder, exact
+        self.settings, self.seed = settings_of(self.result), int(self.result.attrs["seed"])
+        self.reading, self.folds = Reading(self.settings["site"], self.settings["token"]), self.result["fold"].values
+        self.shuffled = shuffled_labels(self.labels, self.seed)
+
+    def marked(self) -> list[Tokens]:
+        """The examples, with E_Q as the anchor `exact`."""
+        marked, rule = with_exact(self.answers, self._exact)
+        if rule != self.settings["exact"]:
+            raise InterpError(f"truth.pathways took E_Q by {self.settings['exact']!r}, not {rule!r}: pass its exact=.")
+        return self.model.encode(marked)
+
+    def layers(self, layers: int | Iterable[int] | None) -> tuple[int, ...]:
+        """Checked layers: by default, all that the result has."""
+        known = self.result["layer"].values.tolist()
+        chosen = tuple(known) if layers is None else self.model.layers(layers)
+        if missing := [layer for layer in chosen if layer not in known]:
+            raise InterpError(f"truth.pathways was not run on layer {missing[0]}: choose from {known}.")
+        return chosen
+
+    def layer(self, layer: int | None) -> int:
+        """One checked layer: by default, the one with the best probe."""
+        return (
+            int(self.result["auroc"].sel(condition="question").idxmax()) if layer is None else self.layers([layer])[0]
+        )
+
+    def q_anchored(self, layers: Any, condition: str = "question") -> Bools:
+        return self.result["q_anchored"].sel(condition=condition, layer=np.array(layers)).values
+
+    def probes(self, clean: np.ndarray, *, shuffled: bool = False) -> CrossFit:
+        return CrossFit(clean, self.shuffled if shuffled else self.labels, self.folds, self.settings["c"])
+
+    def read(
+        self,
+        examples: list[Tokens],
+        layers: tuple[int, ...],
+        stage: str,
+        variants: Mapping[str, Callable[[int, Job], Job]] | None = None,
+    ) -> xr.Dataset:
+        settings = {"random_from": self.settings["random_from"], "seed": self.seed, "groups": self.groups.tolist()}
+        stored: dict[str, Any] = {"stage": stage, "folder": self.folder, "settings": settings}
+        return gather(self.model, examples, self.reading, layers, variants or {}, confidence=False, **stored)
+
+    def stamped(
+        self, variables: Mapping[str, Any], coords: Mapping[str, Any], kind: str, **settings: Any
+    ) -> xr.Dataset:
+        found = xr.Dataset(variables, {**coords, "example": np.arange(len(self.labels))})
+        return stamp(found, kind, self.result.attrs, seed=self.seed, **self.settings, **settings)

@@ -1,0 +1,121 @@
+import numpy as np
+import pytest
+import torch
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.metrics import roc_auc_score
+
+import interp as ip
+from interp.truth.detectors import gated, trees
+from interp.truth.evidence import groups_of
+from interp.truth.probes import Probe
+from tests import tiny
+from tests.truth import planted
+
+ANSWERS, NEW = planted.answers(150), planted.answers(20, seed=5)
+OF_ACTIVATIONS = ["layer_0", "probe", "mean_difference", "forest", "mixture", "reweighting", "combined"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def few_steps():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gated, "_STEPS", 3)
+        yield
+
+
+@pytest.fixture(scope="module")
+def compared():
+    return ip.truth.compare_detectors(tiny.model(), ANSWERS, folds=3)
+
+
+def test_every_detector_of_activations_finds_the_planted_signal(compared):
+    assert list(compared["detector"].values) == list(ip.truth.DETECTORS)
+    assert compared["auroc"].sel(detector=OF_ACTIVATIONS).min() > 0.75
+    expected = [roc_auc_score(compared["correct"], scores) for scores in compared["score"]]
+    np.testing.assert_allclose(compared["auroc"], expected)
+    table = ip.truth.detector_table(compared)
+    np.testing.assert_allclose(table["difference"], table["auroc"] - table["auroc"]["probe"])
+    assert table.loc["probe", "difference_high"] == 0
+    assert len(ip.plot(compared).axes) == 2
+
+
+def test_with_shuffled_labels_every_detector_is_at_chance():
+    found = ip.truth.compare_detectors(tiny.model(), planted.answers(400), folds=2, shuffle=True)
+    assert abs(found["auroc"] - 0.5).max() < 0.1  # over three standard errors
+
+
+def test_no_choice_sees_the_held_out_fold(compared):
+    held = compared["fold"].values == 0
+    assert not set(groups_of(ANSWERS)[held]) & set(groups_of(ANSWERS)[~held])
+    for name in ("probe", "mean_difference", "mixture", "combined", "relation"):
+        alone = ip.truth.fit_detector(tiny.model(), ANSWERS[~held], name).score(tiny.model(), ANSWERS[held])
+        np.testing.assert_allclose(compared["score"].sel(detector=name)[held], alone, atol=2e-3, err_msg=name)
+
+
+def test_the_baselines_are_always_there_and_equal_transformers():
+    found = ip.truth.compare_detectors(tiny.model(), ANSWERS, ["entropy", "mean_logp"], folds=2)
+    assert list(found["detector"].values) == ["lowest_logp", "mean_logp", "entropy", "relation", "layer_0"]
+    (example,) = tiny.model().encode(ANSWERS[0])
+    with torch.no_grad():
+        logits = tiny.plain("llama3")(torch.tensor(example.ids)[None]).logits[0, example.at("answer") - 1]
+    tokens = torch.distributions.Categorical(logits=logits)
+    logp = tokens.log_prob(torch.tensor(example.ids[example.at("answer")]))
+    np.testing.assert_allclose(found["score"][:3, 0], [logp.min(), logp.mean(), -tokens.entropy().mean()], atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ip.truth.DETECTORS)
+def test_a_detector_survives_its_file_and_refuses_another_model(name, tmp_path):
+    fitted = ip.truth.fit_detector(tiny.model(), ANSWERS, name)
+    fitted.save(tmp_path / "detector.safetensors")
+    opened = ip.truth.open_detector(tmp_path / "detector.safetensors")
+    assert opened.score(tiny.model(), NEW).identical(fitted.score(tiny.model(), NEW))
+    with pytest.raises(ip.InterpError, match="another model"):
+        opened.score(tiny.model(seed=1), NEW)
+
+
+def test_a_probe_scores_activations_of_its_own_model_and_site_only():
+    fitted = ip.truth.fit_detector(tiny.model(), ANSWERS, "probe")
+    scores = fitted.score_activations(ip.capture(tiny.model(), NEW, "mlp_out", at="answer"))
+    np.testing.assert_allclose(scores, fitted.score(tiny.model(), NEW), atol=1e-4)
+    for model, site, message in [(tiny.model(seed=1), "mlp_out", "another model"), (tiny.model(), "attn_out", "reads")]:
+        with pytest.raises(ip.InterpError, match=message):
+            fitted.score_activations(ip.capture(model, NEW, site, at="answer"))
+
+
+def test_plain_questions_are_answered_and_scored():
+    fitted, question = ip.truth.fit_detector(tiny.model(), ANSWERS), "Who wrote the play?"
+    answered = ip.answer(tiny.model(), [{"question": question, "answer": "John"}])
+    with pytest.warns(ip.InterpWarning, match="another template"):
+        expected = fitted.score(tiny.model(), answered)
+    found = fitted.score(tiny.model(), [question])
+    assert (found.item(), found["response"].item()) == (expected.item(), answered.table["response"][0])
+
+
+def test_reweighting_scores_the_run_that_its_formula_describes():
+    model, fitted = tiny.model(), ip.truth.fit_detector(tiny.model(), ANSWERS, "reweighting", layers=1, exact="subject")
+    state, one = fitted.state, NEW[0]
+    assert (state["alpha"] > 0).all()
+    assert np.ptp(state["alpha"]) > 0.01
+
+    def read(name, edits=()):
+        found = ip.capture(model, one, "mlp_out", at="answer", layers=1, edits=edits).values[0, 0]
+        return float(Probe(state[f"{name}.weight"], state[f"{name}.bias"]).probability(found))
+
+    pi, edits = read("gate"), []
+    for layer, (q, a) in enumerate(state["alpha"].T):
+        factor = torch.ones(len(model.encode(one)[0]))
+        factor[model.encode(one)[0].at("subject")] = float(1 + pi * q - (1 - pi) * a)
+        edits.append(ip.Edit("pattern", factor.mul, layers=layer, at="answer"))
+    assert fitted.score(model, one, exact="subject").item() == pytest.approx(read("probe", edits), abs=1e-5)
+
+
+def test_the_forest_as_arrays_equals_scikit_learn():
+    inputs = np.random.default_rng(0).normal(size=(200, 6)).astype(np.float32)
+    forest = RandomForestClassifier(10, max_depth=5, random_state=0).fit(inputs[:100], inputs[:100, :2].prod(1) > 0)
+    np.testing.assert_allclose(trees.predict(trees.as_arrays(forest), inputs), forest.predict_proba(inputs)[:, 1])
+
+
+def test_a_damaged_file_is_a_clear_error(tmp_path):
+    ip.truth.fit_detector(tiny.model(), ANSWERS, "layer_0").save(path := tmp_path / "detector.safetensors")
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(ip.InterpError, match="truncated"):
+        ip.truth.open_detector(path)

@@ -1,0 +1,123 @@
+import numpy as np
+import pytest
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
+from sklearn.model_selection import PredefinedSplit, cross_val_predict
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import interp as ip
+from interp.truth.anchored import knockout_passes, pathways_sharing
+from interp.truth.auroc import resampled_auroc
+from interp.truth.evidence import Reading
+from interp.truth.exact import random_tokens, with_exact
+from tests import oracle, tiny
+from tests.truth import planted
+
+ANSWERS = planted.answers()
+
+
+@pytest.fixture(scope="module")
+def result():
+    return ip.truth.pathways(tiny.model(), ANSWERS, exact="subject")
+
+
+def knocked(plain, example, layer):
+    """A pass in transformers for one layer alone, with only the layers up to it knocked out."""
+    keys = example.at("exact")
+    with oracle.blocked(plain, range(layer + 1), np.setdiff1d(np.arange(keys[0], len(example)), keys), keys):
+        return oracle.read(plain, "mlp_out", layer, example.ids)[example.at("answer")[-1]].numpy()
+
+
+@pytest.mark.parametrize("family", ["gpt2", "neox", "mistral", "gemma2"])
+def test_one_pass_equals_a_pass_for_each_layer(family):
+    model, plain = tiny.model(family), tiny.plain(family)
+    examples = model.encode(with_exact(ANSWERS[:3], None)[0])
+    found = knockout_passes(model, examples, Reading(), (0, 1, 2), "scores", "prompt", 0)["question"]
+    expected = [[knocked(plain, example, layer) for layer in range(3)] for example in examples]
+    np.testing.assert_allclose(found, expected, atol=2e-4)
+
+
+def test_delta_p_and_auroc_follow_from_transformers_and_scikit_learn(result):
+    plain, labels, folds = tiny.plain("llama3"), ANSWERS.table["correct"].to_numpy(), result["fold"].values
+    examples = tiny.model().encode(with_exact(ANSWERS, "subject")[0])
+    clean = np.array([oracle.read(plain, "mlp_out", 1, one.ids)[one.at("answer")[-1]].numpy() for one in examples])
+    probe = make_pipeline(StandardScaler(), LogisticRegression(C=0.01))
+    before = cross_val_predict(probe, clean, labels, cv=PredefinedSplit(folds), method="predict_proba")[:, 1]
+    held = np.flatnonzero(folds == 0)
+    after = probe.fit(clean[folds != 0], labels[folds != 0]).predict_proba(
+        [knocked(plain, examples[i], 1) for i in held]
+    )
+    one = result.sel(condition="question", layer=1)
+    assert one["auroc"] == pytest.approx(roc_auc_score(labels, before), abs=1e-3)
+    expected = 100 * np.where(before[held] > 0.5, 1, -1) * (after[:, 1] - before[held])
+    np.testing.assert_allclose(one["delta_p"][held], expected, atol=0.05)
+    assert (one["q_anchored"][held] == ((before[held] > 0.5) != (after[:, 1] > 0.5))).all()
+
+
+def test_the_probe_learns_and_the_shuffled_one_does_not(result):
+    assert result["auroc"].sel(condition="question").max() > 0.75
+    assert abs(result["auroc"].sel(condition="shuffled_labels").mean() - 0.5) < 0.12
+    assert list(result["baseline"].values) == ["lowest_logp", "layer_0", "relation"]
+
+
+def test_a_subject_stays_in_one_fold(result):
+    assert ANSWERS.table["subject"].duplicated().any()
+    assert ANSWERS.table.assign(fold=result["fold"]).groupby("subject")["fold"].nunique().max() == 1
+
+
+@pytest.mark.parametrize("source", ["prompt", "question"])
+def test_random_tokens_are_as_many_and_lie_outside(source):
+    for example in tiny.model().encode(with_exact(ANSWERS, None)[0]):
+        drawn, exact = random_tokens(example, source, 0), example.at("exact")
+        assert len(set(drawn)) == len(exact)
+        assert not set(drawn) & {0, *exact, *example.at("answer")}
+
+
+def test_the_rule_for_the_exact_question_is_recorded():
+    bare = ip.Prompts.from_template("Q: {question}\nA: {answer}", [{"question": "Who wrote Hamlet?", "answer": "Mary"}])
+    assert with_exact(ANSWERS, None)[1] == "subject and property"
+    assert with_exact(bare, None)[1] == "content words"
+    marked, rule = with_exact(bare, lambda question: "Hamlet")
+    assert (marked.text_at("exact", 0), rule) == ("Hamlet", "function <lambda>")
+
+
+def test_too_few_of_a_class_gives_the_counts():
+    few = ANSWERS[ANSWERS.table.index[~ANSWERS.table["correct"] | (ANSWERS.table["correct"].cumsum() <= 2)]]
+    with pytest.raises(ip.InterpError, match=f"2 right and {len(few) - 2} wrong"):
+        ip.truth.pathways(tiny.model(), few)
+
+
+def test_the_shared_activations_are_those_of_capture(result, tmp_path):
+    again, shared = pathways_sharing(tiny.model(), ANSWERS, "neuron", exact="subject", folder=tmp_path)
+    np.testing.assert_allclose(shared, ip.capture(tiny.model(), ANSWERS, "neuron", at="answer"), atol=1e-4)
+    np.testing.assert_allclose(again["delta_p"], result["delta_p"], atol=1e-2)
+
+
+def test_a_layer_with_no_flip_leaves_a_gap_in_the_curve(result):
+    changed = result.copy(deep=True)
+    changed["q_anchored"][:] = np.arange(len(ANSWERS))[:, None] < np.array([5, 0, 5])
+    assert np.isnan(ip.plot(changed).axes[0].lines[0].get_ydata()).tolist() == [False, True, False]
+
+
+def test_resampled_auroc_equals_scikit_learn_with_ties():
+    rng = np.random.default_rng(0)
+    labels, scores = rng.random(80) < 0.3, rng.integers(0, 6, (2, 80))
+    value, samples = resampled_auroc(scores, labels, np.arange(80), resamples=3, seed=4)
+    np.testing.assert_allclose(value, [roc_auc_score(labels, row) for row in scores])
+    weights = np.random.default_rng(4).multinomial(80, np.full(80, 1 / 80))
+    assert samples[0, 1] == pytest.approx(roc_auc_score(labels, scores[1], sample_weight=weights))
+
+
+@pytest.mark.slow
+@pytest.mark.pretrained
+def test_the_facts_show_both_pathways_and_a_good_detector(pretrained, shared_data):
+    model = pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    answers = ip.answer(model, shared_data / "facts" / "facts_1200.csv")
+    found = ip.truth.pathways(model, answers)
+    one = found.sel(condition="question")
+    q, a = (one["delta_p"].where(one["q_anchored"] == member).mean("example") for member in (True, False))
+    assert one["auroc"].max() >= 0.88
+    assert ((q < -30) & (abs(a) < 10)).any()
+    assert abs(found["auroc"].sel(condition="shuffled_labels").mean() - 0.5) < 0.03
+    assert ip.truth.compare_detectors(model, answers, "combined")["auroc"].max() >= 0.91

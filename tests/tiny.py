@@ -1,6 +1,7 @@
 """Tiny random models of every family, and tokenizers trained on the spot, so that most tests download nothing."""
 
 import functools
+import json
 
 import torch
 import transformers as hf
@@ -97,6 +98,9 @@ def tokenizer(style="bytes"):
         options = {"special_tokens": specials + [f"<0x{byte:02X}>" for byte in range(256)]}
     lines = [line for text in CORPUS for line in text.splitlines()]
     core.train_from_iterator(lines, trainers.BpeTrainer(vocab_size=500, show_progress=False, **options))
+    trained = json.loads(core.to_str())
+    trained["added_tokens"] = trained["added_tokens"][: len(specials)]  # the bytes are ordinary tokens
+    core = Tokenizer.from_str(json.dumps(trained))
     return hf.PreTrainedTokenizerFast(
         tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=CHAT_TEMPLATE
     )

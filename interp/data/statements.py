@@ -15,7 +15,7 @@ STATEMENTS = Schema(
     required=("statement", "label"),
 )
 
-_LABELS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+LABELS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
 
 def read_statements(
@@ -55,7 +55,7 @@ def read_examples(
 
 def _statement(row: Row) -> Row:
     statement, label = required_text(row["statement"], "statement"), required_text(row["label"], "label")
-    truth = _LABELS.get(re.sub(r"(?<=^[01])[.,]0+$", "", label.lower()))
+    truth = LABELS.get(re.sub(r"(?<=^[01])[.,]0+$", "", label.lower()))
     if truth is None:
         raise BadRow(f"has the label {label!r}: use 1/0, true/false or yes/no")
     subject = {"subject": phrase_in(statement, row, "subject", "statement")} if "subject" in row else {}

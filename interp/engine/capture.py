@@ -77,7 +77,7 @@ def capture(
             row[tuple(map(slice, found.shape))] = found
             yield {"activations": row[:, 0] if single else row}
 
-    settings = {"site": site, "at": at, "layers": chosen, "pool": pool, "edits": bound.given}
+    settings: dict[str, Any] = {"site": site, "at": at, "layers": chosen, "pool": pool, "edits": bound.given}
     stored = collect(model, examples, rows, stage=f"capture-{site}", folder=folder, settings=settings)
     coords: dict[str, Any] = {"example": np.arange(len(examples)), "layer": list(chosen)}
     if not single:

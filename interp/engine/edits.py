@@ -104,7 +104,7 @@ class Mean(_NeedsContext):
 
 @dataclass(frozen=True)
 class Blocking(_NeedsContext):
-    key: Anchor | tuple[Anchor, ...]
+    key: tuple[Anchor, ...]
     mode: str
 
 

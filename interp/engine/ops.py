@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,7 +28,7 @@ class Place:
     heads: Indices = None
     units: Indices = None
 
-    def index(self) -> tuple[object, ...]:
+    def index(self) -> tuple[Any, ...]:
         """Selects these heads and units from the last axes of a tensor."""
         heads, units = (None if chosen is None else torch.tensor(chosen) for chosen in (self.heads, self.units))
         if heads is None:

@@ -38,7 +38,11 @@ def _by_condition(results: list[xr.Dataset], name: str, scale: float, label: str
                 members = one["q_anchored"] == member
                 sizes = "–".join(dict.fromkeys(f"{int(n):,}" for n in np.quantile(members.sum("example"), [0, 1])))
                 values = mean_interval(scale * one[name].where(members))
-                style = {"color": colour, "linestyle": "-" if member else "--", "label": f"{group} (n = {sizes})"}
+                style: dict[str, Any] = {
+                    "color": colour,
+                    "linestyle": "-" if member else "--",
+                    "label": f"{group} (n = {sizes})",
+                }
                 curve(ax, one["layer"], values, **style)
             ax.axhline(0, color=GREY, linewidth=0.6)
             ax.set_title(title, fontsize=9)
@@ -53,7 +57,7 @@ def density(results: list[xr.Dataset], *, bins: int = 25) -> Figure:
     """A row for each result: the density of saliency to E_Q and to random tokens, and of the ratio of the two."""
     drawn, axes = panels(len(results), 3, size=(3.6, 2.9))
     for row, result in zip(axes, results, strict=True):
-        question, random = np.log10(result["saliency"].where(result["saliency"] > 0)).values
+        question, random = np.log10(result["saliency"].where(result["saliency"] > 0).values)
         both = np.concatenate([question, random])
         shown = {
             "log₁₀ saliency to the exact question": (question, both),

@@ -37,7 +37,7 @@ _LINE = 3.9  # the height of a label, in percent of a bar
 def bars(results: list[xr.Dataset], *, by: str = "family") -> Figure:
     """Stacked shares in each layer range, by "family" or by "role"."""
     check_choice("by", by, ("family", "role"))
-    shares = [100 * result["share"].to_pandas().T.groupby(result[by].values, sort=False).sum() for result in results]
+    shares = [100 * summed(result, "share", by) for result in results]
     styles = _styles(name for share in shares for name in share.index[share.any(axis=1)])
     most = max(result.sizes["layer_range"] for result in results)
     drawn, axes = panels(1, len(results), size=(0.5 + 1.02 * max(most, 2), 4.4), sharey=True)
@@ -56,6 +56,12 @@ def bars(results: list[xr.Dataset], *, by: str = "family") -> Figure:
     axes[0, 0].set_ylabel(f"Share of {'heads' if each_once else 'the roles of heads'} (%)")
     _legend(drawn, [Patch(label=_spaced(name), **style) for name, (style, _) in reversed(styles.items())])
     return drawn
+
+
+def summed(result: xr.Dataset, name: str, by: str) -> Any:
+    """A table of `name`, with a row for each family or role and a column for each layer range."""
+    table: Any = result[name].to_pandas()
+    return table.T.groupby(result[by].values, sort=False).sum()
 
 
 def _stack(ax: Any, x: int, shares: np.ndarray, styles: list[dict[str, Any]]) -> None:

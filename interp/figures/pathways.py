@@ -15,7 +15,7 @@ from interp.stats import mean_interval
 
 _CONDITIONS = {"question": "-", "random_tokens": "--", "shuffled_labels": ":"}
 _BASELINES = {"lowest_logp": "o", "layer_0": "s", "relation": "^"}
-_NAMES = {"lowest_logp": "lowest log-probability", "layer_0": "layer-0 probe", "relation": "relation alone"}
+BASELINE_NAMES = {"lowest_logp": "lowest log-probability", "layer_0": "layer-0 probe", "relation": "relation alone"}
 
 
 @figure("pathways", "summary")
@@ -60,7 +60,7 @@ def summary(results: list[xr.Dataset], *, condition: str = "question") -> Figure
         ],
         [_key(name.replace("_", " "), linestyle=style) for name, style in _CONDITIONS.items()],
         [_key("probe"), _key("shuffled labels", linestyle=":")]
-        + [_key(_NAMES[name], marker=_BASELINES[name], linestyle="") for name in used],
+        + [_key(BASELINE_NAMES[name], marker=_BASELINES[name], linestyle="") for name in used],
     )
     for ax, handles in zip(axes[-1], keys, strict=True):
         if (sizes_legend := ax.get_legend()) is not None:
@@ -103,4 +103,4 @@ def _auroc(ax: Any, result: xr.Dataset, colour: str, place: int) -> None:
 
 
 def _key(label: str, **style: Any) -> Line2D:
-    return Line2D([], [], label=label, **{"color": "black", "markersize": 4} | style)
+    return Line2D([], [], label=label, markersize=4, color=style.pop("color", "black"), **style)

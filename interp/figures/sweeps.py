@@ -44,7 +44,7 @@ def lines(results: list[xr.Dataset], *, value: str = "delta_p") -> Figure:
             name = ", ".join(
                 f"{'' if dim == 'anchor' else f'{dim} '}{values[dim].values[i]}" for dim, i in where.items()
             )
-            style = {"color": colour, "marker": ".", "label": name or _subject(result)}
+            style: dict[str, Any] = {"color": colour, "marker": ".", "label": name or _subject(result)}
             curve(ax, values["layer"], mean_interval(values.isel(where)), **style)
             if f"control_{value}" in result:
                 control = _values(result, f"control_{value}").isel(where)

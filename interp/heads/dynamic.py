@@ -76,7 +76,7 @@ def dynamic_check(
         hits = pair_hits(model, pairs, layers, source, ["target_id"])[:, 0]
         for relation, mine in pairs.groupby("relation").indices.items():
             scored[:, summary.index.get_loc(relation)] = hits[:, mine].mean(1)
-    agreement = np.array([[_agreement(*both, seed) for both in zip(*scores[:, sign], strict=True)] for sign in (0, 1)])
+    agreement = np.array([[_agreement(a, b, seed) for a, b in zip(*scores[:, sign], strict=True)] for sign in (0, 1)])
     dims = ("direction", "relation", "layer", "head")
     variables: dict[str, Any] = {"static": (dims, scores[0]), "dynamic": (dims, scores[1])}
     variables |= {

@@ -1,7 +1,7 @@
 """Roles counted over ranges of layers."""
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -72,7 +72,7 @@ def by_layer_range(
 
 
 def _spans(ranges: Any, depth: int) -> dict[str, tuple[int, int]]:
-    if isinstance(ranges, str) or not isinstance(ranges, Iterable):
+    if not pd.api.types.is_list_like(ranges):
         check_count("ranges", ranges)
         if ranges > depth:
             raise InterpError(f"{depth} layers cannot be cut into {ranges} ranges: ask for at most {depth}.")

@@ -32,7 +32,7 @@ def salient_mappings(model: Model, heads: Any, *, tokens: int = 30, outputs: int
     check_count("outputs", outputs)
     chosen, unembedding = checked_heads(model, heads), unembedding_rows(model)
     vocabulary = torch.arange(min(len(model.tokenizer), model.d_vocab), device=model.device)  # less any padding rows
-    factors = {}
+    factors: dict[tuple[int, int], tuple[torch.Tensor, torch.Tensor]] = {}
     for layer in sorted({layer for layer, _ in chosen}):
         w_v, w_o = value_and_output(model, layer)
         factors |= {(layer, head): (w_v[head].clone(), w_o[head].clone()) for at, head in chosen if at == layer}

@@ -93,10 +93,16 @@ def load(
     return model
 
 
-def _from_pretrained(name: str, device: Any, dtype: Any, device_map: Any, revision: str | None) -> Any:
+def read_config(name: str, revision: str | None) -> Any:
+    """The configuration of a hub model or a folder, once it is known to be a causal language model's."""
     with _explaining(name):
-        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(os.path.expanduser(name), revision=revision, trust_remote_code=False)
     _check_decoder(config, name)
+    return config
+
+
+def _from_pretrained(name: str, device: Any, dtype: Any, device_map: Any, revision: str | None) -> Any:
+    config = read_config(name, revision)
     device = device or _best_device()
     if dtype is None:
         dtype = torch.bfloat16 if device.type == "cuda" and config.dtype == torch.bfloat16 else torch.float32
@@ -140,12 +146,20 @@ def _bridge(model: Any, tokenizer: Any, name: str) -> tuple[Any, torch.Tensor | 
         model.set_attn_implementation("eager")
         embedding = model.get_input_embeddings().weight
         expected = model(probe_tokens(len(embedding)).to("cpu" if embedding.is_meta else embedding.device)).logits
-        # Not `boot_transformers`, which may pip-install torchvision for a multimodal model. The bridge alters the
-        # tokenizer that it is given, so it gets a copy.
+        # Not `boot_transformers`, which may pip-install torchvision for a multimodal model.
         bridge = build_bridge_from_module(
-            model, type(model).__name__, hf_config=model.config, tokenizer=copy.deepcopy(tokenizer), model_name=name
+            model, type(model).__name__, hf_config=model.config, tokenizer=_expendable(tokenizer), model_name=name
         )
     return bridge, expected
+
+
+def _expendable(tokenizer: Any) -> Any:
+    """A copy for the bridge to alter. To add a BOS, version 3 reloads it by a name that one built in memory lacks."""
+    copied = copy.deepcopy(tokenizer)
+    if not copied.name_or_path and copied.bos_token is not None:
+        copied.add_bos_token = True
+        copied.init_kwargs.update(name_or_path="", add_bos_token=True)
+    return copied
 
 
 def _tokenizer(given: Any, name: str, revision: str | None) -> Any:

@@ -30,7 +30,7 @@ class Model:
 
     def __init__(self, tl: Any, tokenizer: Any, *, name: str, revision: str, prepend_bos: bool | None) -> None:
         self.tl, self.tokenizer, self.name, self.revision = tl, tokenizer, name, revision
-        self.hf = getattr(tl, "original_model", None)  # None for a HookedTransformer
+        self.hf: Any = getattr(tl, "original_model", None)  # None for a HookedTransformer
         self.n_layers, self.n_heads, self.d_model = len(tl.blocks), int(tl.cfg.n_heads), int(tl.cfg.d_model)
         self.n_kv_heads = int(getattr(tl.cfg, "n_key_value_heads", None) or self.n_heads)
         self.d_head, self.d_vocab, self.n_ctx = int(tl.cfg.d_head), len(tl.W_E), _context_length(tl, self.hf)

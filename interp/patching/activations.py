@@ -153,7 +153,7 @@ def _cells(
 
 def _copy(site: str, place: Place, positions: Ints, values: dict[int, Tensor], rows: Tensor) -> Change:
     def copy(x: Tensor, layer: int) -> Tensor:
-        index: Any = place.index()
+        index = place.index()
         x[index] = values[layer][rows][index].to(x)
         return x
 

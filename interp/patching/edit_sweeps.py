@@ -125,7 +125,7 @@ def _sweep(
         spans = grid.spans(example, length)
         if not isinstance(edit.fn, Blocking):
             for where, place, number in grid.cells(len(spans)):
-                yield where, ops_at(edit, place, spans[number], mean=means and means[number])
+                yield where, ops_at(edit, place, spans[number], mean=means[number] if means else None)
             return
         keys = span(example, edit.fn.key, length)
         if control_seed is None:
@@ -144,7 +144,11 @@ def _sweep(
         settings |= {"key": edit.fn.key, "query": settings.pop("at"), "mode": edit.fn.mode, "heads": edit.heads}
     else:
         settings |= {"site": edit.site, "edit": edit}
-    stored = {"stage": kind, "folder": folder, "settings": settings | {"control": control_seed, "union": union}}
+    stored: dict[str, Any] = {
+        "stage": kind,
+        "folder": folder,
+        "settings": settings | {"control": control_seed, "union": union},
+    }
     result = run_sweep(model, examples, grid, scoring, plans, with_control=control_seed is not None, **stored)
     return stamp(result, kind, origin_of(model, prompts), seed=control_seed, **settings, **scoring.settings)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -44,7 +45,7 @@ class Run:
         self.prompts = given.prompts if isinstance(given, Noised) else given
         self.examples = model.encode(self.prompts)
         self.ops: Callable[[Tokens], list[Op]] = lambda example: []
-        self.noise = None
+        self.noise: dict[str, Any] | None = None
         if isinstance(given, Noised):
             for example in self.examples:
                 example.at(given.at)

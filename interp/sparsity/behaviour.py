@@ -52,7 +52,7 @@ class Behaviour:
                 self.asked[column] = transform.insert(model, tokens) if isinstance(transform, Filler) else tokens
 
     def measure(self, folder: Folder) -> xr.Dataset:
-        found, changes = xr.Dataset(), {}
+        found, changes = xr.Dataset(), dict[str, Floats]()
         if self.sample:
             loss, kl = self._loss_and_kl(folder)
             found["loss"] = ("transform", "condition", "example"), paired_columns(loss)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from interp.engine.manifest import describe
+from interp.engine.manifest import digest
 from interp.engine.ops import places
 from interp.errors import InterpError, check_choice, check_count, warn
 from interp.model import SITES, Examples, Model
@@ -68,7 +68,7 @@ class Conditions:
 
     def recorded(self, folder: object) -> dict[str, Any]:
         """All that the vectors depend on, for a run folder."""
-        others = describe(self.model, self._others, {})["data"]["hash"] if folder and self._others else None
+        others = digest(self._others) if folder and self._others else None
         return self.settings | {"transforms": self.transforms, "fit_on": others, "seed": self.fits.seed}
 
     def vectors(self, indices: Sequence[int]) -> Iterator[tuple[int, int, Floats]]:

@@ -1,12 +1,13 @@
 """What is fixed over all examples before any is measured: the threshold, and the range of the histograms."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from interp.engine.manifest import describe
+from interp.engine.manifest import digest
 from interp.engine.options import options
 from interp.engine.shards import Folder, collect
 from interp.sparsity.conditions import Conditions
@@ -57,7 +58,7 @@ def thresholds(conditions: Conditions, given: float | None, folder: Folder) -> F
     groups = [range(start, min(start + size, n)) for start in range(0, n, size)]
     settings = conditions.settings | {"positions": [at.tolist() for at in reader.positions] if folder else None}
     counts = _by_group(conditions, groups, count, "threshold", folder, settings, n)
-    return np.array([Magnitudes(layer).median() for layer in sum(counts)])  # type: ignore[attr-defined]
+    return np.array([Magnitudes(layer).median() for layer in functools.reduce(np.add, counts)])
 
 
 def histogram_ranges(conditions: Conditions, folder: Folder) -> Floats:
@@ -90,7 +91,7 @@ def _by_group(
     """`compute` of each group of examples, which in a folder is a shard of its own."""
     model, examples = conditions.model, conditions.examples
     if folder is not None:
-        settings = {**settings, "data": describe(model, examples, {})["data"]["hash"]}
+        settings = {**settings, "data": digest(examples)}
 
     def rows(numbers: range) -> Iterator[dict[str, Any]]:
         return ({name: compute(groups[number])} for number in numbers)

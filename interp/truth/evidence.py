@@ -69,12 +69,17 @@ def labels_of(answers: Prompts) -> Bools:
 
 
 def groups_of(answers: Prompts) -> Ints:
-    """A number for each subject. An example without one is grouped with others of the same question or text."""
+    """A number for each of `group_names`."""
+    return pd.factorize(group_names(answers), sort=True)[0]
+
+
+def group_names(answers: Prompts) -> pd.Series:
+    """Each example's subject. One without is grouped with others of the same question or text."""
     table = answers.table
     keys = table["question"] if "question" in table else pd.Series(answers.texts)
     if "subject" in table:
         keys = table["subject"].where(table["subject"].fillna("") != "", keys)
-    return pd.factorize(keys.astype(str).str.casefold(), sort=True)[0]
+    return keys.astype(str).str.casefold()
 
 
 def knocked_out(clean: Job, keys: Ints, mode: Any) -> Job:

@@ -56,14 +56,17 @@ class View:
     def html(self) -> str:
         return self.markup + script()
 
-    def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
-        """Write a page that holds this view and needs no other file."""
-        page = (
+    @property
+    def page(self) -> str:
+        """A whole page that holds this view and needs no other file."""
+        return (
             f'<!doctype html>\n<html lang="en"><head><meta charset="utf-8"><title>{escape(self.title)}</title>'
             f'<link rel="icon" href="data:,"></head><body>{self.html}</body></html>\n'
         )
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         with atomic_write(path, overwrite=overwrite) as temporary:
-            temporary.write_text(page, encoding="utf-8", errors="replace")
+            temporary.write_text(self.page, encoding="utf-8", errors="replace")
 
     def _repr_html_(self) -> str:
         return self.html

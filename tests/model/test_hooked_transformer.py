@@ -66,7 +66,9 @@ def test_an_edit_equals_its_own_hook(model):
 
 def test_generation_equals_its_own(model):
     tokens = model.tokens(PROMPTS[1])
-    expected = model.tl.generate(tokens, max_new_tokens=4, do_sample=False, stop_at_eos=False, verbose=False)
+    expected = tokens
+    for _ in range(4):
+        expected = torch.cat([expected, model.tl(expected)[:, -1:].argmax(-1)], dim=1)
     response = ip.generate(model, PROMPTS, max_new_tokens=4).table["response"][1]
     assert response == model.tokenizer.decode(expected[0, tokens.shape[1] :])
 

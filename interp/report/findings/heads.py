@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from interp.figures.heads import summed
 from interp.heads import heads_with
 from interp.heads.classify import UNCLASSIFIED
 from interp.results import settings_of
@@ -38,7 +39,7 @@ def head_roles_finding(result: xr.Dataset) -> str:
 
 def head_roles_table(result: xr.Dataset) -> pd.DataFrame:
     """The roles that some head has, with the suppression roles as one row."""
-    rows = []
+    rows: list[tuple[Any, ...]] = []
     groups = result["role"].where(result["measure"] != "suppress", "suppression (any relation)").values
     for name in dict.fromkeys(groups):
         group = result.isel(role=groups == name)
@@ -59,7 +60,7 @@ def head_roles_table(result: xr.Dataset) -> pd.DataFrame:
 
 
 def head_ranges_finding(result: xr.Dataset) -> str:
-    counts = _by_family(result)
+    counts = summed(result, "count", "family")
     specific = counts.drop(index=list(_UNINFORMATIVE), errors="ignore")
     if not specific.to_numpy().any():
         return "No head in these layers has a specific role."
@@ -72,7 +73,7 @@ def head_ranges_finding(result: xr.Dataset) -> str:
 
 
 def head_ranges_table(result: xr.Dataset) -> pd.DataFrame:
-    counts = _by_family(result)
+    counts = summed(result, "count", "family")
     return counts[counts.any(axis=1)].rename(index=_spaced).rename_axis(index="family", columns=None).reset_index()
 
 
@@ -124,10 +125,6 @@ def head_ablation_table(result: xr.Dataset) -> pd.DataFrame:
             "examples": result.sizes["example"],
         }
     )
-
-
-def _by_family(result: xr.Dataset) -> pd.DataFrame:
-    return result["count"].to_pandas().T.groupby(result["family"].values, sort=False).sum()
 
 
 def _interval(*numbers: Any) -> str:

@@ -1,4 +1,4 @@
-"""What a sparsity comparison found, in words and as a table. Both are of the first layer measured."""
+"""What a sparsity comparison found, in words and as a table."""
 
 from typing import Any
 
@@ -12,7 +12,10 @@ _COSTS = {"loss": "Loss (nats)", "kl": "KL of the next token (nats)", "accuracy"
 
 
 def sparsity_finding(result: xr.Dataset) -> str:
-    """For each transformation, which metrics moved by more than swapping the conditions gives, and at what cost."""
+    """For each transformation, which metrics moved by more than swapping the conditions gives, and at what cost.
+
+    Like the table, it is of the first layer measured.
+    """
     return " ".join(_finding(name, part) for name, part in transforms(at_layer(result, None)))
 
 
@@ -30,6 +33,14 @@ def sparsity_table(result: xr.Dataset) -> pd.DataFrame:
         if "reconstruction_error" in part and (error := part["reconstruction_error"]).count():
             rows.append(_row(name, "Reconstruction error", error, [np.nan] * 3, np.nan))
     return pd.DataFrame(rows)
+
+
+def every_layer(result: xr.Dataset) -> pd.DataFrame:
+    """`sparsity_table` for each layer. A cost belongs to no layer, and stands once."""
+    tables = [sparsity_table(result.sel(layer=[layer])).assign(layer=layer) for layer in result["layer"].values]
+    rows = pd.concat(tables, ignore_index=True).astype({"layer": "Int64"})
+    rows.loc[rows["measure"].isin(_COSTS.values()), "layer"] = pd.NA
+    return rows.drop_duplicates(["transformation", "measure", "layer"])
 
 
 def _row(name: str, measure: str, values: xr.DataArray, change: Any, p: Any) -> dict[str, Any]:

@@ -60,7 +60,7 @@ def fit_reweighting(training: Training) -> State:
             optimiser.zero_grad()
             probe_loss(readings.model, jobs, probes, training.labels[batch]).backward()
             optimiser.step()
-    state = {"layer": layer, "c": c, "alpha": _positive(raw).detach().numpy()}
+    state: State = {"layer": layer, "c": c, "alpha": _positive(raw).detach().numpy()}
     state |= stored("gate", fit_probe(training.inputs, groups, c))
     return state | stored("probe", fit_probe(_activations(readings, state["alpha"], pi), training.labels, c))
 

@@ -58,7 +58,7 @@ def score_probe(state: State, readings: Readings) -> Floats:
 
 
 def fit_combined(training: Training) -> State:
-    """A logistic regression on the answer's confidence and the probe's logit, taken out of fold so as not to flatter."""
+    """A logistic regression on the answer's confidence and the probe's logit, which is taken out of fold."""
     features = _beside_confidence(training.probes.logit(training.inputs), training.readings)
     return fit_best_probe(training) | stored("stack", fit_probe(features, training.labels, c=1.0))
 

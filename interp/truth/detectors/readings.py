@@ -40,6 +40,7 @@ class Readings:
         folder: Folder,
     ) -> None:
         check_answers(model, answers, "answer", *["question"] * ("exact" in needs))
+        self.rule: str | None
         marked, self.rule = with_exact(answers, exact) if "exact" in needs else (answers, None)
         examples = self._examples = model.encode(marked)
         variants = {"knocked": lambda index, clean: knocked_out(clean, examples[index].at("exact"), "scores")}

@@ -9,7 +9,7 @@ import xarray as xr
 from jaxtyping import Bool, Float, Int
 
 from interp.data.cells import is_blank
-from interp.data.statements import _LABELS
+from interp.data.statements import LABELS
 from interp.errors import InterpError
 from interp.truth.neurons.resampling import FEWEST
 
@@ -73,7 +73,7 @@ def parse_labels(given: Any, n: int) -> Bool[np.ndarray, " example"]:
     for index, value in enumerate(_column(given, n, "labels")):
         if is_blank(value):
             raise InterpError(f"Example {index} has no label: leave it out of both the activations and the labels.")
-        truth = _LABELS.get(value.strip().lower()) if isinstance(value, str) else value if value in (0, 1) else None
+        truth = LABELS.get(value.strip().lower()) if isinstance(value, str) else value if value in (0, 1) else None
         if truth is None:
             raise InterpError(f"Example {index} has the label {value!r}: use 1/0, true/false or yes/no.")
         labels[index] = truth

@@ -30,7 +30,7 @@ def unit_statistics(
     shuffled: Bool[np.ndarray, "permutation example"],
 ) -> UnitStatistics:
     """Each unit's AUROC, Cohen's d and Pearson correlation. The last two are NaN for a constant unit."""
-    ranks = np.empty(values.shape[::-1], _exact_type(len(labels)))
+    ranks: np.ndarray = np.empty(values.shape[::-1], _exact_type(len(labels)))
     effects, done = [], 0
     for block in _blocks(values):
         ranks[done : done + len(block)] = _ranks(block)

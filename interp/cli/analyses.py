@@ -1,0 +1,169 @@
+"""What each command runs."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from interp import heads as head_analysis
+from interp import sparsity as sparsity_analysis
+from interp import truth
+from interp.cli.batch import Batch, read_all
+from interp.cli.options import Asking, Data, Run
+from interp.data import read_examples, read_head_labels, read_questions, read_relations, read_texts, sample
+from interp.engine import capture
+from interp.errors import InterpError, check_choice
+from interp.figures import plot
+from interp.model import SITES
+from interp.prompts import Prompts
+from interp.report import Report
+from interp.report.findings import table
+from interp.report.findings.pathways import by_layer
+from interp.report.findings.sparsity import every_layer
+from interp.report.study import head_view, labelled, named
+from interp.sparsity.runs import InModel
+from interp.truth.evidence import Reading, group_names
+
+
+def pathways(run: Run, source: Data, asking: Asking, **settings: Any) -> None:
+    Reading(settings["site"], settings["token"])
+    check_choice("mode", settings["mode"], ("scores", "weights"))
+    sets = read_all(source, read_questions, run.seed)
+    batch, results = Batch("pathways", run, list(sets)), []
+    with batch.running():
+        for name, model in batch.models():
+            model.survey.check(settings["site"], model.layers(settings["layers"]))
+            for data, questions in sets.items():
+                folder, stem = batch.folder(name, data), batch.stem(name, data)
+                answers = labelled(model, questions, asking.arguments, folder)
+                result = truth.pathways(model, answers, **settings, seed=run.seed, folder=folder)
+                results.append(batch.add(stem, result, by_layer(result)))
+                batch.files[f"{stem}-answers.csv"] = answers.table.drop(columns="prompt")
+        batch.files["pathways.png"] = plot(*results)
+
+
+def neurons(
+    run: Run,
+    source: Data,
+    asking: Asking,
+    site: str,
+    layers: Sequence[int] | None,
+    top: int,
+    permutations: int,
+    *,
+    density: bool,
+    causal: bool,
+) -> None:
+    check_choice("site", site, [one for one in SITES if one != "pattern"])
+    sets = read_all(source, read_examples, run.seed)
+    batch = Batch("neurons", run, list(sets))
+    results, checks, transfers = [], [], []
+    with batch.running():
+        for name, model in batch.models():
+            model.survey.check(site, model.layers(layers))
+            found, labels, subjects = {}, {}, {}
+            for data, rows in sets.items():
+                folder, stem = batch.folder(name, data), batch.stem(name, data)
+                answers = labelled(model, rows, asking.arguments, folder)
+                found[data] = capture(model, answers, site, at="answer", layers=layers, folder=folder)
+                labels[data], subjects[data] = answers.table["correct"], group_names(answers)
+                options: dict[str, Any] = {
+                    "groups": subjects[data],
+                    "top": top,
+                    "permutations": permutations,
+                    "seed": run.seed,
+                }
+                result = truth.separation(found[data], labels[data], **options)
+                results.append(batch.add(stem, result, truth.top_units(result)))
+                batch.files[f"{stem}-answers.csv"] = answers.table.drop(columns="prompt")
+                if causal:
+                    check = truth.intervene(
+                        model, answers, result, max_new_tokens=asking.max_new_tokens, seed=run.seed, folder=folder
+                    )
+                    checks.append(batch.add(f"{stem}-causal", check, table(check)))
+            if len(sets) > 1:
+                moved = truth.transfer(found, labels, groups=subjects, seed=run.seed)
+                transfers.append(batch.add(f"{batch.stem(name, None)}-transfer", moved, table(moved)))
+        batch.files["neurons.png"] = plot(*results, units=min(4, top), density=density)
+        batch.files["neurons-layers.png"] = plot(*results, view="layers")
+        batch.files |= {f"neurons-{k}.png": plot(*v) for k, v in (("causal", checks), ("transfer", transfers)) if v}
+
+
+def heads(run: Run, source: Data, ranges: int | None, relations: Path | None, thresholds: Mapping[str, Any]) -> None:
+    sets = read_all(source, read_texts, run.seed, default=None)
+    pairs = None
+    if relations is not None:
+        pairs = head_analysis.builtin_relations() | read_relations(relations, **source.reading)
+    batch, results, counts = Batch("heads", run, list(sets)), [], []
+    with batch.running():
+        for name, model in batch.models():
+            for data, texts in sets.items() if sets else [("random-tokens", None)]:
+                stem, prompts = batch.stem(name, data), texts and named(Prompts(texts), data)
+                folder = batch.folder(name, data)
+                roles = head_analysis.roles(model, prompts, relations=pairs, seed=run.seed, folder=folder, **thresholds)
+                results.append(batch.add(stem, roles, head_analysis.role_table(roles)))
+                counts.append(head_analysis.by_layer_range(roles, ranges))
+                batch.files[f"{stem}.html"] = head_view(model, roles).page
+        batch.files |= {"heads.png": plot(*counts), "heads-map.png": plot(*results)}
+
+
+def head_labels(run: Run, source: Data, labels: Path, ranges: int | None) -> None:
+    if run.model or source.data:
+        raise InterpError("--labels charts your own table and runs no model: leave out --model and --data.")
+    batch = Batch("heads", run, [])
+    with batch.running():
+        counts = head_analysis.by_layer_range(read_head_labels(labels, **source.reading), ranges)
+        batch.add("heads", counts, counts[["count", "share"]].to_dataframe())
+        batch.files["heads.png"] = plot(counts)
+
+
+def transforms(names: Sequence[str], token: str, count: int, hold_positions: bool, seed: int) -> list[Any]:
+    filler = sparsity_analysis.Filler(token, count, hold_positions=hold_positions)
+    makers: dict[str, Any] = {
+        "filler": lambda: filler,
+        "affine": lambda: sparsity_analysis.FillerAffine(filler),
+        "redistribution": lambda: sparsity_analysis.Redistribution(seed=seed),
+        "rotation": lambda: sparsity_analysis.Rotation(seed=seed),
+        "pca": sparsity_analysis.PCA,
+        "whitening": sparsity_analysis.Whitening,
+    }
+    for name in names:
+        check_choice("transform", name, makers)
+    return [makers[name]() for name in dict.fromkeys(names)]
+
+
+def sparsity(
+    run: Run, source: Data, chosen: list[Any], site: str, layers: Sequence[int], cost: int, accuracy: int
+) -> None:
+    check_choice("site", site, SITES)
+    sets = read_all(source, read_texts, run.seed)
+    questions = read_all(source, read_questions, run.seed) if accuracy else {}
+    in_model = any(isinstance(one, InModel) for one in chosen)
+    batch, results = Batch("sparsity", run, list(sets)), []
+    with batch.running():
+        for name, model in batch.models():
+            for data, texts in sets.items():
+                result = sparsity_analysis.compare(
+                    model,
+                    named(sparsity_analysis.question_prompts(model, texts), data),
+                    chosen if len(chosen) > 1 else chosen[0],
+                    site=site,
+                    layers=layers,
+                    cost=in_model and (cost or False),
+                    questions=sample(questions[data], accuracy, seed=run.seed) if accuracy else None,
+                    seed=run.seed,
+                    folder=batch.folder(name, data),
+                )
+                results.append(batch.add(batch.stem(name, data), result, every_layer(result)))
+        batch.files["sparsity.png"] = plot(*results)
+
+
+def report(run: Run, source: Data, asking: Asking) -> None:
+    sets = read_all(source, read_examples, run.seed)
+    batch = Batch("report", run, list(sets))
+    page = Report(batch.invocation, run.seed)
+    with batch.running("index.html"):
+        for name, model in batch.models():
+            for data, rows in sets.items():
+                page.study_data(model, rows, asking.arguments, batch.folder(name, data), batch.stem(name, data))
+            page.study_heads(model, batch.folder(name, "random-tokens"), batch.stem(name, None))
+        batch.files |= {**page.results(), "index.html": page.html()}

@@ -1,0 +1,130 @@
+"""`Batch`: one command's models and data sets, its run folders, and the files that it writes."""
+
+import gc
+import re
+import shlex
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import xarray as xr
+from matplotlib.figure import Figure
+
+from interp.cli.options import DEFAULT_MODEL, Data, Run
+from interp.data import sample
+from interp.engine import options, processes
+from interp.errors import InterpError
+from interp.model import Model, load
+from interp.model.loading import read_config
+from interp.report.findings import finding
+from interp.results import atomic_write, save, write_csv
+
+
+def read_all(source: Data, reader: Callable[..., Any], seed: int, default: str | None = "builtin") -> dict[str, Any]:
+    """Each data set's sample, by a name of its own."""
+    found, given = {}, source.data or ([default] if default else [])
+    for name, one in zip(_names([Path(one).stem for one in given]), given, strict=True):
+        found[name] = sample(reader(one, **source.reading), source.limit, seed=seed)
+        if isinstance(found[name], pd.DataFrame):
+            found[name].attrs["name"] = name
+    return found
+
+
+class Batch:
+    """Results are written together at the end, and only by the main process."""
+
+    def __init__(self, command: str, run: Run, data_names: Sequence[str]) -> None:
+        self.command, self.run, self.out = command, run, run.out.expanduser()
+        sources = run.model or [DEFAULT_MODEL]
+        self.sources = dict(zip(_names([Path(one).resolve().name for one in sources]), sources, strict=True))
+        self.data_names = list(data_names)
+        self.invocation = shlex.join(["interp", *(word for word in sys.argv[1:] if word != "--overwrite")])
+        self.files: dict[str, Any] = {}
+        self._marker = self.out / f".{command}.writing"
+        self._findings: list[str] = []
+
+    def stem(self, model: str | None, data: str | None) -> str:
+        """The command's name, followed by the model's or the data's where there are several."""
+        parts = [model] * (len(self.sources) > 1) + [data] * (len(self.data_names) > 1)
+        return "-".join(filter(None, [self.command, *parts]))
+
+    def folder(self, model: str, data: str) -> Path:
+        return (self.run.runs or self.out / "runs") / model / data
+
+    @contextmanager
+    def running(self, *expected: str) -> Iterator[None]:
+        """Refuse at once if a file that is `expected`, or a main result, is there already; and write at the end."""
+        stems = [self.stem(model, data) for model in self.sources for data in self.data_names or [""]]
+        results = [f"{stem}.{suffix}" for stem in stems for suffix in ("nc", "csv")] + [f"{self.command}.png"]
+        processes.on_main(lambda: self._check_free(expected or results))
+        try:
+            with options(shard_size=self.run.shard_size):
+                yield
+        except KeyboardInterrupt:
+            print("Interrupted. Run the same command to resume.", file=sys.stderr)
+            raise
+        processes.on_main(self._write)
+        processes.finish()
+
+    def models(self) -> Iterator[tuple[str, Model]]:
+        """Each model in turn. A mistyped name is refused before any work is done."""
+        for source in self.sources.values():
+            read_config(source, self.run.revision)
+        for name, source in self.sources.items():
+            gc.collect()
+            place = {option: getattr(self.run, option) for option in ("device", "device_map", "dtype", "revision")}
+            model = load(source, **place)
+            yield name, model
+            vars(model).clear()  # the caller's loop still holds it, and two models may not fit at once
+
+    def add(self, stem: str, result: xr.Dataset, table: pd.DataFrame) -> xr.Dataset:
+        self.files |= {f"{stem}.nc": result, f"{stem}.csv": table}
+        self._findings.append(f"{stem}: {finding(result)}")
+        return result
+
+    def _check_free(self, names: Sequence[str]) -> None:
+        self.out.mkdir(parents=True, exist_ok=True)
+        # The marker outlives only a command that was stopped among its writes, whose files are no finished result.
+        if self.run.overwrite or (self._marker.exists() and self._marker.read_text() == self.invocation):
+            return
+        for name in names:
+            if (self.out / name).exists():
+                raise InterpError(f"{self.out / name} already exists: choose another --out, or pass --overwrite.")
+
+    def _write(self) -> None:
+        self._check_free(list(self.files))
+        with atomic_write(self._marker, overwrite=True) as temporary:
+            temporary.write_text(self.invocation)
+        write_all(self.out, self.files)
+        self._marker.unlink()
+        print(*self._findings, f"Wrote {', '.join(self.files)} in {self.out}", sep="\n\n")
+
+
+def write_all(folder: Path, files: Mapping[str, Any]) -> None:
+    for name, content in files.items():
+        if isinstance(content, xr.Dataset):
+            save(content, folder / name, overwrite=True)
+        elif isinstance(content, pd.DataFrame):
+            write_csv(content, folder / name, overwrite=True)
+        else:
+            with atomic_write(folder / name, overwrite=True) as temporary:
+                if isinstance(content, Figure):
+                    content.savefig(temporary, dpi=150)
+                else:
+                    temporary.write_text(content, encoding="utf-8", errors="replace")
+
+
+def _names(given: Sequence[str]) -> list[str]:
+    """Names that are fit for files, and differ even where case is ignored."""
+    names: list[str] = []
+    for text in given:
+        name = stem = re.sub(r'[<>:"/\\|?*\x00-\x1f]', "_", text).strip(". ") or "unnamed"
+        number = 1
+        while name.casefold() in map(str.casefold, names):
+            number += 1
+            name = f"{stem}-{number}"
+        names.append(name)
+    return names

@@ -1,0 +1,117 @@
+"""Each command's options. Its work is imported only when it runs."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option, Typer
+
+from interp.cli.options import Asking, Data, Run, with_groups
+
+app = Typer(
+    help="Mechanistic interpretability on TransformerLens. Run a stopped command again, and it resumes.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+Layers = Annotated[list[int] | None, Option(help="Only this layer. Repeats.")]
+
+
+@app.command()
+@with_groups
+def pathways(
+    run: Run,
+    source: Data,
+    asking: Asking,
+    site: Annotated[str, Option(help="What the probe reads: attn_out, mlp_out or resid_post.")] = "mlp_out",
+    token: Annotated[str, Option(help="The answer's last token, the one before it, or the final one.")] = "last",
+    mode: Annotated[str, Option(help="Knock out the attention's scores, or its weights.")] = "scores",
+    layer: Layers = None,
+) -> None:
+    """Anchored ΔP, with its controls."""
+    from interp.cli import analyses
+
+    analyses.pathways(run, source, asking, site=site, token=token, mode=mode, layers=layer)
+
+
+@app.command()
+@with_groups
+def neurons(
+    run: Run,
+    source: Data,
+    asking: Asking,
+    site: Annotated[str, Option(help="Such as neuron, resid_post or head.")] = "neuron",
+    layer: Layers = None,
+    top: Annotated[int, Option(min=1, help="How many units to report.")] = 20,
+    permutations: Annotated[int, Option(min=1, help="Label shuffles for the p-values.")] = 1000,
+    density: Annotated[bool, Option("--density", help="Draw densities in place of counts.")] = False,
+    causal: Annotated[bool, Option("--causal", help="Also ablate the top units, against random ones.")] = False,
+) -> None:
+    """The units that separate true from false.
+
+    The data are questions, or statements with labels. Several data sets add the transfer between them.
+    """
+    from interp.cli import analyses
+
+    analyses.neurons(run, source, asking, site, layer, top, permutations, density=density, causal=causal)
+
+
+@app.command()
+@with_groups
+def heads(
+    run: Run,
+    source: Data,
+    ranges: Annotated[int | None, Option(min=1, help="How many layer ranges.", show_default="4")] = None,
+    relations: Annotated[Path | None, Option(help="Relations of your own, added to the built-in ones.")] = None,
+    labels: Annotated[Path | None, Option(help="Chart your own head labels, and run no model.")] = None,
+    attention_threshold: Annotated[float, Option(help="The score that gives an attention role.")] = 0.4,
+    relation_threshold: Annotated[float, Option(help="The score that gives a relation role.")] = 0.15,
+) -> None:
+    """Head roles by layer range.
+
+    Attention is scored on repeated random tokens, or on the texts of --data.
+    """
+    from interp.cli import analyses
+
+    if labels is not None:
+        analyses.head_labels(run, source, labels, ranges)
+    else:
+        thresholds = {"attention_threshold": attention_threshold, "relation_threshold": relation_threshold}
+        analyses.heads(run, source, ranges, relations, thresholds)
+
+
+@app.command()
+@with_groups
+def sparsity(
+    run: Run,
+    source: Data,
+    transform: Annotated[
+        list[str] | None,
+        Option(help="filler, affine, redistribution, rotation, pca or whitening. Repeats.", show_default="filler"),
+    ] = None,
+    filler: Annotated[str, Option(help="The filler token.")] = "/",
+    count: Annotated[int, Option(min=0, help="How many fillers.")] = 55,
+    hold_positions: Annotated[bool, Option("--hold-positions", help="Real tokens keep their positions.")] = False,
+    site: Annotated[str, Option(help="What is measured.")] = "gate",
+    layer: Annotated[list[int] | None, Option(help="A layer to measure. Repeats.", show_default="0")] = None,
+    cost: Annotated[int, Option(min=0, help="Examples on which to measure loss and KL.")] = 50,
+    accuracy: Annotated[int, Option(min=0, help="Questions of --data on which to measure accuracy.")] = 0,
+) -> None:
+    """Sparsity, norms and Gini under a transformation.
+
+    The data are questions or plain text.
+    """
+    from interp.cli import analyses
+
+    transforms = analyses.transforms(transform or ["filler"], filler, count, hold_positions, run.seed)
+    analyses.sparsity(run, source, transforms, site, layer or [0], cost, accuracy)
+
+
+@app.command()
+@with_groups
+def report(run: Run, source: Data, asking: Asking) -> None:
+    """All four analyses, in one page that works offline."""
+    from interp.cli import analyses
+
+    analyses.report(run, source, asking)

@@ -1,0 +1,85 @@
+"""The options that commands share. Nothing here imports a model library, so that --help is quick."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, is_dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from interp.errors import InterpError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass(frozen=True)
+class Run:
+    out: Annotated[Path, Option(help="The folder for the results.", show_default=False)]
+    model: Annotated[list[str] | None, Option(help="A hub name or a folder. Repeats.", show_default=DEFAULT_MODEL)] = (
+        None
+    )
+    runs: Annotated[Path | None, Option(help="Where work in progress is kept.", show_default="OUT/runs")] = None
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace finished results.")] = False
+    seed: Annotated[int, Option(min=0, help="For samples, folds and controls.")] = 0
+    device: Annotated[str | None, Option(help="Such as cpu or cuda:1.", show_default="a GPU if there is one")] = None
+    device_map: Annotated[str | None, Option(help="auto splits the model over devices.")] = None
+    dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16.")] = None
+    revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None
+    shard_size: Annotated[int, Option(min=1, help="Examples in a shard, the most that a kill can cost.")] = 256
+
+
+@dataclass(frozen=True)
+class Data:
+    data: Annotated[list[str] | None, Option(help="A file, or builtin, popqa, triviaqa, hotpotqa or nq. Repeats.")] = (
+        None
+    )
+    limit: Annotated[int | None, Option(min=1, help="Take a seeded sample of this many rows.")] = None
+    column: Annotated[list[str] | None, Option(help="OURS=YOURS names a column, and OURS= ignores one. Repeats.")] = (
+        None
+    )
+    encoding: Annotated[str, Option(help="Of a text file.")] = "utf-8"
+    skip_rows: Annotated[int, Option(min=0, help="Rows above the header.")] = 0
+    sheet: Annotated[str | None, Option(help="The sheet of a workbook.")] = None
+    on_error: Annotated[str, Option(help="raise, or drop bad rows with a warning.")] = "raise"
+
+    @property
+    def reading(self) -> dict[str, Any]:
+        """The keyword arguments of a reader."""
+        pairs = [given.partition("=") for given in self.column or ()]
+        for ours, equals, _ in pairs:
+            if not equals:
+                raise InterpError(f"--column takes OURS=YOURS, such as question=Prompt, not {ours!r}.")
+        columns = {ours: theirs or None for ours, _, theirs in pairs} or None
+        return {"columns": columns} | {
+            name: getattr(self, name) for name in ("encoding", "skip_rows", "sheet", "on_error")
+        }
+
+
+@dataclass(frozen=True)
+class Asking:
+    template: Annotated[str | None, Option(help=r"A prompt with {question} in it; \n is a line break.")] = None
+    chat: Annotated[bool, Option("--chat", help="Ask in the model's chat format.")] = False
+    max_new_tokens: Annotated[int, Option(min=1, help="The longest answer.")] = 16
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return vars(self) | {"template": self.template and self.template.replace(r"\n", "\n")}
+
+
+def with_groups(function: Callable[..., None]) -> Callable[..., None]:
+    """Show typer the fields of each dataclass parameter as options, and hand `function` the dataclasses."""
+    own = inspect.signature(function).parameters
+    groups = {name: one.annotation for name, one in own.items() if is_dataclass(one.annotation)}
+    fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
+
+    @functools.wraps(function)
+    def command(**given: Any) -> None:
+        built = {name: group(**{field: given.pop(field) for field in fields[name]}) for name, group in groups.items()}
+        function(**built, **given)
+
+    flat = [field for name, one in own.items() for field in (fields[name].values() if name in groups else [one])]
+    vars(command)["__signature__"] = inspect.Signature([one.replace(kind=one.KEYWORD_ONLY) for one in flat])
+    command.__annotations__ = {one.name: one.annotation for one in flat}
+    return command

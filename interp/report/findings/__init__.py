@@ -1,0 +1,31 @@
+"""What a result says, as a sentence or two and as a short table. Both are computed from it."""
+
+import pandas as pd
+import xarray as xr
+
+from interp.errors import check_choice
+from interp.report.findings import heads, neurons, pathways, sparsity
+
+_KINDS = {
+    "pathways": (pathways.pathways_finding, pathways.pathways_table),
+    "separation": (neurons.separation_finding, neurons.separation_table),
+    "intervention": (neurons.intervention_finding, neurons.intervention_table),
+    "transfer": (neurons.transfer_finding, neurons.transfer_table),
+    "head_roles": (heads.head_roles_finding, heads.head_roles_table),
+    "head_ranges": (heads.head_ranges_finding, heads.head_ranges_table),
+    "head_dynamic": (heads.head_dynamic_finding, heads.head_dynamic_table),
+    "head_ablation": (heads.head_ablation_finding, heads.head_ablation_table),
+    "sparsity": (sparsity.sparsity_finding, sparsity.sparsity_table),
+}
+
+
+def finding(result: xr.Dataset) -> str:
+    """What `result` found, and whether that beats its control."""
+    check_choice("kind of result", result.attrs.get("kind"), _KINDS)
+    return _KINDS[result.attrs["kind"]][0](result)
+
+
+def table(result: xr.Dataset) -> pd.DataFrame:
+    """The main numbers of `result`, rounded for reading."""
+    check_choice("kind of result", result.attrs.get("kind"), _KINDS)
+    return _KINDS[result.attrs["kind"]][1](result)

@@ -1,0 +1,95 @@
+"""`Report`: runs the analyses one after another, and keeps each one's result or the reason why there is none."""
+
+import functools
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import xarray as xr
+
+from interp import heads, sparsity, truth
+from interp.data import sample
+from interp.engine import capture
+from interp.errors import InterpError, InterpWarning
+from interp.model import Model
+from interp.report.page import Outcome, render
+from interp.report.study import head_view, labelled, named
+from interp.truth.anchored import pathways_sharing
+from interp.truth.evidence import group_names
+
+_SPARSITY_TEXTS, _COST_EXAMPLES = 300, 50
+
+
+class Report:
+    def __init__(self, command: str, seed: int) -> None:
+        self.command, self.seed = command, seed
+        self.outcomes: list[Outcome] = []
+
+    def study_data(self, model: Model, rows: pd.DataFrame, asking: Mapping[str, Any], folder: Path, stem: str) -> None:
+        """The analyses of one data set. They share the answers, and one clean pass serves the first two."""
+        name, seed, shared = rows.attrs["name"], self.seed, dict[str, Any]()
+        attempt = functools.partial(self._attempt, f"{model.name}, {name}", stem)
+        answers = functools.cache(lambda: labelled(model, rows, asking, folder))
+
+        def pathways() -> xr.Dataset:
+            if "statement" in rows:
+                raise InterpError("The pathways need questions, and these are statements.")
+            also = "neuron" if "neuron" in model.sites else None
+            result, shared["neuron"] = pathways_sharing(model, answers(), also, seed=seed, folder=folder)
+            return result
+
+        def neurons() -> xr.Dataset:
+            if (found := shared.get("neuron")) is None:
+                found = capture(model, answers(), "neuron", at="answer", folder=folder)
+            return truth.separation(found, answers().table["correct"], groups=group_names(answers()), seed=seed)
+
+        attempt("pathways", pathways)
+        if (units := attempt("neurons", neurons)) is not None:
+            attempt("unit", lambda: truth.show_unit(model, answers(), units, seed=seed))
+            length = asking["max_new_tokens"]
+            attempt(
+                "causal",
+                lambda: truth.intervene(model, answers(), units, max_new_tokens=length, seed=seed, folder=folder),
+            )
+        texts = sample(rows["statement" if "statement" in rows else "question"].tolist(), _SPARSITY_TEXTS, seed=seed)
+        attempt(
+            "sparsity",
+            lambda: sparsity.compare(
+                model,
+                named(sparsity.question_prompts(model, texts), name),
+                sparsity.Filler("/", 55),
+                cost=_COST_EXAMPLES,
+                seed=seed,
+                folder=folder / "report",
+            ),
+        )
+
+    def study_heads(self, model: Model, folder: Path, stem: str) -> None:
+        attempt = functools.partial(self._attempt, model.name, stem)
+        if (roles := attempt("heads", lambda: heads.roles(model, seed=self.seed, folder=folder))) is not None:
+            attempt("ranges", lambda: heads.by_layer_range(roles))
+            attempt("attention", lambda: head_view(model, roles))
+            attempt("ablation", lambda: heads.ablation_check(model, roles, "induction", seed=self.seed, folder=folder))
+
+    def results(self) -> dict[str, xr.Dataset]:
+        """Every result, by the name of its file."""
+        return {one.file: one.value for one in self.outcomes if isinstance(one.value, xr.Dataset)}
+
+    def html(self) -> str:
+        return render(self.outcomes, self.command)
+
+    def _attempt(self, label: str, stem: str, part: str, work: Callable[[], Any]) -> Any:
+        value, reason = None, None
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", InterpWarning)
+            try:
+                value = work()
+            except Exception as error:  # whatever stops one analysis must not cost the others
+                reason = str(error) if isinstance(error, InterpError) else f"{type(error).__name__}: {error}"
+        notes = [str(one.message) for one in caught if issubclass(one.category, InterpWarning)]
+        self.outcomes.append(Outcome(part, label, f"{stem}-{part}.nc", value, reason, notes))
+        if reason:
+            warnings.warn(f"No {part} result for {label}: {reason}", InterpWarning, stacklevel=2)
+        return value

@@ -1,0 +1,37 @@
+"""The steps that the report and the single commands share."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+import xarray as xr
+
+from interp import heads, truth
+from interp.engine import answer
+from interp.engine.shards import Folder
+from interp.model import Model
+from interp.prompts import Prompts
+from interp.views import View
+
+_REPEATING = "When Mary and John went to the store, John gave a drink to Mary. When Mary and John went to"
+
+
+def labelled(model: Model, rows: pd.DataFrame, asking: Mapping[str, Any], folder: Folder) -> Prompts:
+    """Prompts with a column `correct`: statements as they are, and questions as the model answers them."""
+    is_statements = "statement" in rows
+    return truth.statements(rows) if is_statements else answer(model, rows, **asking, folder=folder)
+
+
+def named(prompts: Prompts, name: str) -> Prompts:
+    """`prompts`, marked as the data set `name` for the results that they give."""
+    prompts.table.attrs["name"] = name
+    return prompts
+
+
+def head_view(model: Model, roles: xr.Dataset) -> View:
+    """The two best heads for each attention role that a repeating text brings out, whether or not they qualify."""
+    scores = roles["score"].sel(role=["previous_token", "duplicate_token", "induction"]).to_series().dropna()
+    best = [
+        (layer, head) for _, part in scores.groupby("role", sort=False) for _, layer, head in part.nlargest(2).index
+    ]
+    return heads.show(model, _REPEATING, heads=best, roles=roles)

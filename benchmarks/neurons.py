@@ -7,12 +7,10 @@ The memory check needs 3.7 GB for its input.
 """
 
 import argparse
-import threading
-import time
 
 import numpy as np
-import psutil
 from sklearn.metrics import roc_auc_score
+from timing import timed, with_peak
 
 from interp.truth.neurons import separation
 from interp.truth.neurons.statistics import aurocs
@@ -26,27 +24,6 @@ def synthetic(examples, layers, units):
     values[..., ::50] = values[..., ::50].round(1)
     values[labels, -1, 7] += 1
     return values, labels
-
-
-def timed(work):
-    start = time.perf_counter()
-    return work(), time.perf_counter() - start
-
-
-def with_peak(work):
-    """What `work` returns, and the most that the resident memory of the process grew meanwhile, in bytes."""
-    process, done = psutil.Process(), threading.Event()
-    seen = [process.memory_info().rss]
-
-    def watch():
-        while not done.wait(0.005):
-            seen.append(process.memory_info().rss)
-
-    threading.Thread(target=watch, daemon=True).start()
-    try:
-        return work(), max(seen) - seen[0]
-    finally:
-        done.set()
 
 
 def speed(layers, looped):
@@ -68,10 +45,10 @@ def speed(layers, looped):
 
 def memory(layers):
     values, labels = synthetic(2000, layers, 14336)
-    (result, seconds), peak = with_peak(lambda: timed(lambda: separation(values, labels)))
+    (result, seconds), before, peak = with_peak(lambda: timed(lambda: separation(values, labels)))
     found = (result["top_layer"][0].item(), result["top_unit"][0].item()) == (layers - 1, 7)
     print(f"{values[0].size:,} units on 2,000 examples ({values.nbytes / 1e9:.1f} GB), 1,000 permutations")
-    print(f"  {seconds:.1f} s, and {peak / 1e9:.2f} GB beyond the input, target under 2 GB")
+    print(f"  {seconds:.1f} s, and {(peak - before) / 1e9:.2f} GB beyond the input, target under 2 GB")
     print(f"  the planted unit is {'' if found else 'NOT '}ranked first")
 
 

@@ -39,7 +39,7 @@ def effects(results: list[xr.Dataset]) -> Figure:
         }
         ax.set_xticks(places, [ticks[measure] for measure in result["measure"].values], fontsize=8)
         ax.set_title(f"{name}\n{settings['top']} units of {settings['site']} × {settings['factor']:g}".strip())
-    axes[0, 0].set_ylabel("Change (percentage points), 95% interval")
+    axes[0, 0].set_ylabel("Change (points), 95% interval")
     drawn.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     return drawn
 

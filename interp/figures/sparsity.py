@@ -135,4 +135,4 @@ def place(result: xr.Dataset) -> str:
 def gaussian_gini(ax: Any) -> None:
     """Mark the Gini of a Gaussian, which is what a random basis gives."""
     ax.axhline(2**0.5 - 1, color="black", linestyle=":", linewidth=1)
-    ax.text(1.01, 2**0.5 - 1, "Gaussian", transform=ax.get_yaxis_transform(), rotation=90, va="center", fontsize=7)
+    ax.text(1.01, 2**0.5 - 1, "Gaussian", transform=ax.get_yaxis_transform(), rotation=90, va="top", fontsize=7)

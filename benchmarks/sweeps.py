@@ -1,0 +1,210 @@
+"""Patching and knockout sweeps against TransformerLens and nnsight, side by side.
+
+    python benchmarks/sweeps.py [--only lens nnsight scale]
+    python benchmarks/sweeps.py --cuda        # random models of Llama's shapes, in bfloat16
+
+The baselines run without gradients, on the same weights. "Needed" counts the matrix products of the linear layers for
+the tokens and layers that an edit can reach, and gives their rate as a share of this machine's on large matrices.
+"""
+
+import numpy as np
+import torch
+import transformers as hf
+from timing import parser, timed, with_peak
+from transformer_lens import patching as lens
+
+import interp as ip
+from interp.model.kernels import linear
+
+GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+NAMES = ["Mary", "John", "Tom", "James", "Dan", "Sarah", "Martin", "Amy", "Paul"]
+IOI = "When {} and {} went to the store, {} gave a drink to"
+SUBJECT_FIRST = " {} is a very old city that many people from all over the world visit, in the country of"
+LLAMAS = {  # layers, d_model, d_mlp, heads, key-value heads
+    "Llama-3.2-1B": (16, 2048, 8192, 32, 8),
+    "Llama-3.1-8B": (32, 4096, 14336, 32, 8),
+}
+
+
+def indirect_objects(n, template=IOI):
+    pairs = [(NAMES[i % 9], NAMES[(i + 1 + i // 9 % 8) % 9]) for i in range(n)]
+    base, source = ([template.format(a, b, (a, b)[giver]) for a, b in pairs] for giver in (0, 1))
+    return {"base": base, "source": source, "target": [f" {a}" for a, _ in pairs]}
+
+
+def first_ids(model, targets):
+    return torch.tensor([model.tokenizer.encode(target, add_special_tokens=False)[0] for target in targets])
+
+
+def probabilities(result):
+    return (result["delta_p"] / 100 + np.exp(result["base_logp"])).mean("example").values
+
+
+def machine_rate(model):
+    x, weight = (torch.randn(size, 2048, device=model.device, dtype=model.dtype) for size in (2048, 4096))
+    return (
+        2
+        * 2048
+        * 2048
+        * 4096
+        / min(timed(lambda f=f: f(x, weight), 5)[1] for f in (linear, torch.nn.functional.linear))
+    )
+
+
+def needed(model, whole_tokens, token_layers, last_layer_tokens, scored):
+    """Operations for `whole_tokens` through every block and `token_layers` more, less what the last block can skip."""
+    block = sum(p.numel() for p in model.tl.blocks[0].parameters() if p.ndim > 1)
+    keys_and_values = 2 * model.d_model * model.n_kv_heads * model.d_head
+    spared = (whole_tokens + last_layer_tokens - scored) * (block - keys_and_values)
+    return 2 * (
+        (whole_tokens * model.n_layers + token_layers) * block - spared + scored * model.d_model * model.d_vocab
+    )
+
+
+def report(name, target, model, ours, theirs, operations):
+    ours()  # the first call checks the engine against the plain run
+    (found, fast), (expected, slow) = timed(ours, 3), timed(theirs)
+    with torch.backends.mkldnn.flags(enabled=False):
+        _, same_kernels = timed(ours, 2)
+    error, share = np.abs(found - expected).max(), operations / fast / machine_rate(model)
+    print(
+        f"{name}\n  {slow:.2f} s against {fast:.3f} s: {slow / fast:.1f}x (target {target}x), "
+        f"{slow / same_kernels:.1f}x without oneDNN, largest error in P {error:.0e}, needed {share:.0%}",
+        flush=True,
+    )
+
+
+def against_lens(name, target, model, task, site):
+    base, source, ids = model.tokens(task["base"]), model.tokens(task["source"]), first_ids(model, task["target"])
+    reference = lens.get_act_patch_resid_pre if site == "resid_pre" else lens.get_act_patch_attn_head_out_all_pos
+
+    def theirs():
+        cache = model.tl.run_with_cache(source)[1]
+        found = reference(
+            model.tl, base, cache, lambda out: out[:, -1].float().softmax(-1)[range(len(ids)), ids].mean()
+        )
+        return found.cpu().numpy()
+
+    def ours():
+        return probabilities(ip.patch(model, **task, site=site, at="each" if site == "resid_pre" else "all"))
+
+    (n, length), depth = base.shape, model.n_layers
+    tail = length - int((base != source).any(0).nonzero()[0])
+    if site == "resid_pre":  # in layer 0 only the changed token's cell does anything
+        tokens = tail * (tail + 1) // 2
+        cost = (tail * depth + tokens * depth * (depth - 1) // 2, tail + tokens * (depth - 1), 1 + tail * (depth - 1))
+    else:
+        cells = model.n_heads * depth
+        cost = (cells * tail * (depth + 1) // 2, cells * tail, cells)
+    operations = n * needed(model, length + tail, cost[0], cost[1], cost[2] + 2)
+    report(f"{name}, {n} × {length} tokens", target, model, ours, theirs, operations)
+
+
+def knockouts(name, target, model):
+    table = ip.read_questions("builtin")
+    table = ip.sample(table[table["relation"] == "country"], 100)
+    prompts = ip.Prompts.from_template("The city of {subject} is located in the country of", table[["subject"]])
+    ids = first_ids(model, [f" {answers[0]}" for answers in table["answers"]])
+    targets, examples, tokens = model.tokenizer.batch_decode(ids[:, None]), model.encode(prompts), model.tokens(prompts)
+    last = torch.tensor([len(example) - 1 for example in examples])
+    blocked = torch.zeros(len(tokens), 1, tokens.shape[1], tokens.shape[1], dtype=torch.bool, device=model.device)
+    for row, example in enumerate(examples):
+        blocked[row, 0, last[row], example.at("subject")] = True
+
+    def theirs():
+        found = []
+        for layer in range(model.n_layers):
+            hook = (f"blocks.{layer}.attn.hook_attn_scores", lambda x, hook: x.masked_fill(blocked, -torch.inf))
+            logits = model.tl.run_with_hooks(tokens, fwd_hooks=[hook])[range(len(tokens)), last]
+            found.append(logits.float().softmax(-1)[range(len(ids)), ids].cpu())
+        return torch.stack(found, 1).numpy()
+
+    def ours(control=False):
+        result = ip.knockout(model, prompts, key="subject", target=targets, control=control)
+        return (result["delta_p"] / 100 + np.exp(result["base_logp"])).values
+
+    n, depth = len(examples), model.n_layers
+    whole = sum(len(example) - example.at("subject")[0] for example in examples)
+    operations = needed(model, whole, n * depth * (depth + 1) // 2, n * depth, n * (depth + 1))
+    report(f"{name}, knockout by layer, {n} facts", target, model, ours, theirs, operations)
+    print(f"  with the control, which doubles the cells: {timed(lambda: ours(True))[1]:.3f} s")
+
+
+def against_nnsight(model):
+    from nnsight import TransformersModel
+
+    other, task = TransformersModel(GPT2, task="text-generation", dispatch=True), indirect_objects(1)
+    base, source, (target,) = model.tokens(task["base"]), model.tokens(task["source"]), first_ids(model, task["target"])
+    each = torch.arange(base.shape[1])
+
+    def theirs():
+        """A batch for each layer, with a row for each position, and logits at the last token only."""
+        donors, found = [], []
+        with other.trace(source):
+            for block in other.transformer.h:
+                donors.append(block.input)
+        for layer, donor in enumerate(donors):
+            with other.trace(base.repeat(len(each), 1), logits_to_keep=1):
+                other.transformer.h[layer].input[each, each] = donor[0]
+                found.append(other.lm_head.output[:, -1].softmax(-1)[:, target])
+        return torch.stack(found).numpy()
+
+    (expected, slow), (found, fast) = timed(theirs, 2), timed(lambda: probabilities(ip.patch(model, **task)), 3)
+    print(f"GPT-2, against hand-batched nnsight\n  {slow:.2f} s against {fast:.3f} s: {slow / fast:.1f}x, ", end="")
+    print(f"largest error in P {np.abs(found - expected).max():.0e}")
+
+
+def scale(model):
+    long = "It was late in the day, and the rain had not stopped since noon. " * 9 + IOI
+    tail = IOI.replace(" gave", ", who had been waiting there since noon," * 15 + " gave")
+    for name, n, template in [("base", 1, IOI), ("examples", 10, IOI), ("prefix", 1, long), ("suffix", 1, tail)]:
+        task = indirect_objects(n, template)
+        (_, seconds), before, peak = with_peak(lambda task=task: timed(lambda: ip.patch(model, **task)))
+        size = " × ".join(map(str, model.tokens(task["base"]).shape))
+        print(f"{name:>9}: {size} tokens, {seconds:.2f} s, peak {peak / 1e9:.2f} GB ({(peak - before) / 1e6:+.0f} MB)")
+
+
+def on_cuda():
+    for name, (layers, width, inner, heads, kv_heads) in LLAMAS.items():
+        config = hf.LlamaConfig(
+            vocab_size=128256,
+            hidden_size=width,
+            intermediate_size=inner,
+            num_hidden_layers=layers,
+            num_attention_heads=heads,
+            num_key_value_heads=kv_heads,
+        )
+        with torch.device("cuda"):
+            model = ip.load(hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16), tokenizer=GPT2)
+        against_lens(f"{name}, resid_pre", 20, model, indirect_objects(1), "resid_pre")
+        against_lens(f"{name}, every head", 20, model, indirect_objects(8), "head")
+        knockouts(name, 20, model)
+
+
+def on_cpu(parts):
+    model = ip.load(GPT2, device="cpu")
+    if "scale" in parts:
+        ip.patch(model, **indirect_objects(1), layers=11)
+        scale(model)
+    if "lens" in parts:
+        cities = {
+            "base": [SUBJECT_FIRST.format("Rome")],
+            "source": [SUBJECT_FIRST.format("Paris")],
+            "target": [" France"],
+        }
+        against_lens("GPT-2, resid_pre", 35, model, indirect_objects(1), "resid_pre")
+        smol = ip.load(SMOL, device="cpu", prepend_bos=True)
+        against_lens("SmolLM2-135M, resid_pre", 50, smol, indirect_objects(1), "resid_pre")
+        against_lens("GPT-2, resid_pre, subject first", 10, model, cities, "resid_pre")
+        against_lens("GPT-2, every head", 6, model, indirect_objects(8), "head")
+        knockouts("GPT-2", 6, model)
+    if "nnsight" in parts:
+        against_nnsight(model)
+
+
+if __name__ == "__main__":
+    arguments = parser(__doc__, ["lens", "nnsight", "scale"])
+    arguments.add_argument("--cuda", action="store_true")
+    given = arguments.parse_args()
+    with torch.no_grad(), ip.options(progress=False):
+        on_cuda() if given.cuda else on_cpu(given.only)

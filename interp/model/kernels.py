@@ -49,4 +49,8 @@ _AVAILABLE = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") and h
 
 
 def _applies(weight: Tensor) -> bool:
-    return _AVAILABLE and weight.is_cpu and weight.dtype == torch.float32 and bool(torch.backends.mkldnn.enabled)
+    # For a slice of a larger matrix, such as GPT-2's split QKV, oneDNN has only a loop that is 1,000 times slower.
+    dense = weight.is_contiguous() or weight.T.is_contiguous()
+    return (
+        dense and _AVAILABLE and weight.is_cpu and weight.dtype == torch.float32 and bool(torch.backends.mkldnn.enabled)
+    )

@@ -64,12 +64,10 @@ def needed(model, whole_tokens, token_layers, last_layer_tokens, scored):
 def report(name, target, model, ours, theirs, operations):
     ours()  # the first call checks the engine against the plain run
     (found, fast), (expected, slow) = timed(ours, 3), timed(theirs)
-    with torch.backends.mkldnn.flags(enabled=False):
-        _, same_kernels = timed(ours, 2)
     error, share = np.abs(found - expected).max(), operations / fast / machine_rate(model)
     print(
         f"{name}\n  {slow:.2f} s against {fast:.3f} s: {slow / fast:.1f}x (target {target}x), "
-        f"{slow / same_kernels:.1f}x without oneDNN, largest error in P {error:.0e}, needed {share:.0%}",
+        f"largest error in P {error:.0e}, needed {share:.0%}",
         flush=True,
     )
 
@@ -155,8 +153,8 @@ def against_nnsight(model):
 
 
 def scale(model):
-    long = "It was late in the day, and the rain had not stopped since noon. " * 9 + IOI
-    tail = IOI.replace(" gave", ", who had been waiting there since noon," * 15 + " gave")
+    long = "It was late in the day, and the rain had not stopped since noon. " * 8 + IOI
+    tail = IOI.replace(" gave", ", who had been waiting there since noon," * 17 + " gave")
     for name, n, template in [("base", 1, IOI), ("examples", 10, IOI), ("prefix", 1, long), ("suffix", 1, tail)]:
         task = indirect_objects(n, template)
         (_, seconds), before, peak = with_peak(lambda task=task: timed(lambda: ip.patch(model, **task)))

@@ -1,8 +1,8 @@
-"""Faster float32 matrix products on x86 CPUs.
+"""Faster float32 matrix products on CPUs with AVX-512.
 
-torch multiplies through MKL, which on AMD processors leaves AVX-512 unused and is slow for a few rows. The oneDNN
-library that also ships with torch has neither fault. Both round in float32, so results differ only as they do between
-batch sizes. `torch.backends.mkldnn.enabled = False` turns this off.
+torch multiplies through MKL, which leaves AVX-512 unused on AMD processors. The oneDNN library that also ships with
+torch uses it on any processor; with AVX2 alone it gains nothing. Both round in float32, so results differ only as they
+do between batch sizes. `torch.backends.mkldnn.enabled = False` turns this off.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -43,9 +43,7 @@ def fast_products(modules: Sequence[nn.Module]) -> Iterator[None]:
         yield
 
 
-_AVAILABLE = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") and hasattr(
-    torch.ops.mkldnn, "_linear_pointwise"
-)
+_AVAILABLE = torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
 def _applies(weight: Tensor) -> bool:

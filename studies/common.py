@@ -1,0 +1,39 @@
+"""What the studies share: their models, their arguments, and results that are kept between runs."""
+
+import argparse
+from pathlib import Path
+
+import interp as ip
+from interp.report.findings import finding, table
+
+GPT2 = "openai-community/gpt2"
+SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
+FIGURES = Path(__file__).resolve().parents[1] / "docs" / "figures"
+
+
+def arguments(description, *files):
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    for name in files:
+        parser.add_argument(name, type=Path)
+    parser.add_argument("--runs", type=Path, default=Path("out/studies"), help="where results are kept")
+    return parser.parse_args()
+
+
+def kept(path, compute, *args, **options):
+    """The result at `path`, computed first if it is not there."""
+    if not path.exists():
+        ip.save(compute(*args, **options), path)
+    return ip.open_result(path)
+
+
+def say(result):
+    print(f"\n{result.attrs['model']}: {finding(result)}\n{table(result).to_string()}", flush=True)
+    return result
+
+
+def draw(name, *results, **options):
+    ip.plot(*results, **options).savefig(FIGURES / f"{name}.png")
+
+
+def short(model):
+    return model.name.split("/")[-1]

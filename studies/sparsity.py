@@ -1,0 +1,48 @@
+"""The figures and numbers of docs/sparsity.md.
+
+python studies/sparsity.py gsm8k_test_300.jsonl
+"""
+
+from common import GPT2, LARGE, SMALL, arguments, draw, kept, say, short
+
+import interp as ip
+from interp import sparsity as sp
+
+FILLER, HELD = sp.Filler("/", 55), sp.Filler("/", 55, hold_positions=True)
+
+
+def fillers(model, prompts):
+    return sp.compare(model, prompts, {"55 fillers": FILLER, "55 fillers, positions held": HELD})
+
+
+def counts(model, prompts):
+    return sp.sweep(model, prompts[:60], lambda n: sp.Filler("/", n), [0, 5, 20, 55, 150], name="Fillers")
+
+
+def in_model(model, prompts):
+    affine = sp.Affine.measure(model, prompts[-30:], FILLER)
+    transforms = {"55 fillers": FILLER, "their affine map": affine, "redistribution": sp.Redistribution()}
+    questions = ip.sample(ip.read_questions("builtin"), 100)
+    return sp.compare(model, prompts[:30], transforms, cost=True, questions=questions, max_new_tokens=8)
+
+
+def layers(model, prompts):
+    return sp.compare(model, prompts[:30], FILLER, layers=None)
+
+
+def bases(model, prompts):
+    return sp.compare(model, prompts[:50], [sp.Rotation(), sp.PCA(), sp.Whitening()], fit_on=prompts[50:])
+
+
+if __name__ == "__main__":
+    given, found = arguments(__doc__, "texts"), {}
+    for name in (LARGE, SMALL, GPT2):
+        model = ip.load(name)
+        prompts = sp.question_prompts(model, ip.read_texts(given.texts))
+        for study in (fillers, counts, *(in_model, layers, bases) * (name == SMALL)):
+            path = given.runs / short(model) / f"sparsity-{study.__name__}.nc"
+            found.setdefault(study, []).append(say(kept(path, study, model, prompts)))
+    draw("sparsity", *(result.isel(transform=0) for result in found[fillers]))
+    draw("sparsity_sweep", *found[counts])
+    draw("sparsity_layers", *found[layers], view="changes")
+    draw("sparsity_lorenz", *found[bases], view="lorenz")

@@ -71,7 +71,7 @@ class Asking:
 def with_groups(function: Callable[..., None]) -> Callable[..., None]:
     """Show typer the fields of each dataclass parameter as options, and hand `function` the dataclasses."""
     own = inspect.signature(function).parameters
-    groups = {name: one.annotation for name, one in own.items() if is_dataclass(one.annotation)}
+    groups: dict[str, Any] = {name: one.annotation for name, one in own.items() if is_dataclass(one.annotation)}
     fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
 
     @functools.wraps(function)

@@ -14,7 +14,7 @@ def pathways_finding(result: xr.Dataset) -> str:
     real, noise = (at.sel(condition=name) for name in ("question", "shuffled_labels"))
     best = result.sel(baseline=result["baseline_auroc"].idxmax())
     baseline = f"the best cheap baseline ({BASELINE_NAMES[best['baseline'].item()]}, {best['baseline_auroc']:.2f})"
-    if real["auroc_low"] <= max(0.5, noise["auroc_high"]):
+    if real["auroc_low"] <= max(0.5, float(noise["auroc_high"])):
         verdict = f"does not clearly beat shuffled labels ({noise['auroc']:.2f}), so its flips say little"
     else:
         versus = "and" if real["auroc_low"] > best["baseline_auroc"] else "but not clearly"

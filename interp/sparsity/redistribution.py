@@ -49,15 +49,14 @@ class Redistribution:
         values = as_floats(x)
         size, n = np.abs(values), values.shape[-1]
         deviation = np.median(np.abs(size - np.median(size, -1, keepdims=True)), -1, keepdims=True)
-        share = np.asarray((size < 1.4826 * self.c * deviation).mean(-1)).clip(*self.shares)
-        top = np.maximum(np.percentile(values, self.percentile, axis=-1), 0)
-        bottom = np.asarray(values.min(-1))
+        share = np.clip((size < 1.4826 * self.c * deviation).mean(-1), *self.shares)
+        top, bottom = np.maximum(np.percentile(values, self.percentile, axis=-1), 0), values.min(-1)
         keys = np.stack([part.argmax(-1) for part in np.array_split(values, min(4, n), axis=-1)], axis=-1)
         changed = values.copy()
         for token, row in enumerate(values):
             count = round(share[token] * n)
             nearest = np.argpartition(size[token], max(count - 1, 0))[:count]
-            draws = np.random.default_rng([self.seed, *keys[token]]).random(n)[nearest]
+            draws = np.random.default_rng([self.seed, *keys[token]]).random(len(row))[nearest]
             changed[token, nearest] = draws * np.where(row[nearest] < 0, bottom[token], top[token])
         return torch.from_numpy(changed).to(x)
 

@@ -93,6 +93,8 @@ def boundary(results: list[xr.Dataset]) -> Figure:
                 mean, low, high = mean_interval(result["value"].sel(measure=measure).where(groups == member))
                 ax.bar(places + shift, mean, 0.36, color=colour, label=group)
                 ax.vlines(places + shift, low, high, color="black", linewidth=1)
+            if (result["value"].sel(measure=measure) == 0).all():
+                ax.text(0.5, 0.5, "None in any group", ha="center", transform=ax.transAxes)
             ax.set_xticks(places, ticks, fontsize=8)
             ax.set(ylabel=_MEASURES[measure], xlabel="Groups made by (n of Q / A)", ylim=(0, max(1, ax.get_ylim()[1])))
         for ax in row[result.sizes["measure"] :]:

@@ -1,6 +1,7 @@
 """Linear probes, and the grouped folds that they are cross-fitted on. Everything here works on plain arrays."""
 
 import warnings
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from scipy.special import expit, logit
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import StratifiedGroupKFold
 from sklearn.preprocessing import StandardScaler
+from threadpoolctl import ThreadpoolController
 
 from interp.errors import InterpError, check_count, warn
 from interp.stats import Floats
@@ -18,6 +20,7 @@ Bools = NDArray[np.bool_]
 
 DEFAULT_C = 0.01
 _RELIABLE = 30
+_THREAD_POOLS = ThreadpoolController()
 
 
 @dataclass(frozen=True)
@@ -34,13 +37,23 @@ class Probe:
         return expit(self.logit(x))
 
 
+def one_thread() -> AbstractContextManager[Any]:
+    """For a solver that alternates between NumPy's BLAS and SciPy's.
+
+    The idle threads of each spin while the other works, which on two cores makes a fit 16 times slower.
+    """
+    limit: AbstractContextManager[Any] = _THREAD_POOLS.limit(limits=1, user_api="blas")
+    return limit
+
+
 def fit_probe(x: ArrayLike, labels: Bools, c: float = DEFAULT_C) -> Probe:
     """L2-regularised logistic regression on standardised inputs. With one class only, it gives the smoothed rate."""
     inputs = np.asarray(x, dtype=np.float64)
     if labels.all() or not labels.any():
         return Probe(np.zeros(inputs.shape[1]), float(logit((labels.sum() + 0.5) / (len(labels) + 1))))
     scaler = StandardScaler().fit(inputs)
-    fitted = LogisticRegression(C=c, max_iter=1000).fit(scaler.transform(inputs), labels)
+    with one_thread():
+        fitted = LogisticRegression(C=c, max_iter=1000).fit(scaler.transform(inputs), labels)
     weight = fitted.coef_[0] / scaler.scale_
     return Probe(weight, float(fitted.intercept_[0] - scaler.mean_ @ weight))
 

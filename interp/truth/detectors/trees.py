@@ -15,7 +15,7 @@ from interp.stats import Floats
 from interp.truth.detectors.linear import State
 from interp.truth.detectors.readings import Readings, Training
 from interp.truth.evidence import CONFIDENCE
-from interp.truth.probes import Bools
+from interp.truth.probes import Bools, one_thread
 
 _PER_RULE = 100
 _STATISTICS = [name for name in CONFIDENCE if not name.endswith("_logp")]
@@ -38,7 +38,7 @@ def _features(state: State, readings: Readings) -> Floats:
 def _select(inputs: Floats, labels: Bools, seed: int) -> Ints:
     """Up to 100 units by the Lasso, 100 more by mutual information, and 100 more by correlation."""
     scaled, centred = StandardScaler().fit_transform(inputs.astype(np.float64)), labels - labels.mean()
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), one_thread():
         warnings.simplefilter("ignore", ConvergenceWarning)  # collinear units end the path early, which is harmless
         chosen = list(lars_path(scaled, centred, method="lasso", max_iter=_PER_RULE, return_path=False)[1])
     for merit in (mutual_info_classif(scaled, labels, random_state=seed), np.abs(centred @ scaled)):

@@ -78,7 +78,7 @@ def heatmap(results: list[xr.Dataset], *, value: str = "delta_p") -> Figure:
         ax.set_title(_title(result))
     drawn.colorbar(image, ax=axes[0], label=_LABELS[value])
     if any(result.sizes.get("example", 1) > 1 for result in results):
-        drawn.supxlabel("Dot: the 95% interval over examples excludes zero", fontsize=8, color="0.3")
+        drawn.supxlabel("Dot: the 95% interval over examples excludes zero, uncorrected", fontsize=8, color="0.3")
     return drawn
 
 

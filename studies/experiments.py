@@ -13,6 +13,8 @@ if __name__ == "__main__":
     answers = ip.answer(model, given.questions, folder=folder)
     result = say(kept(folder / "pathways.nc", ip.truth.pathways, model, answers, folder=folder))
     best = int(result["auroc"].sel(condition="question").idxmax())
+    split = result.sel(condition="question", layer=best)
+    print("Called right by the probe:", (split["probe_p"] > 0.5).groupby(split["q_anchored"]).mean().to_pandas())
     for name, variable in {
         "knowledge_boundary": "value",
         "token_patching": "flipped",

@@ -61,7 +61,7 @@ def layers(results: list[xr.Dataset]) -> Figure:
         significant = result["p_value"] <= 0.05
         share.bar(layer, 100 * significant.mean(within), color=BLUE)
         title = f"{int(significant.sum()):,} of {significant.size:,} units have family-wise p ≤ 0.05"
-        share.set(title=title, ylabel=f"Share of the layer's units (%), n = {n:,}")
+        share.set(title=title, ylabel=f"Share of the layer's units (%)\nn = {n:,}")
         for ax in (best, share):
             layer_axis(ax, layer)
     axes[0, 0].set_ylim(top=1.01)

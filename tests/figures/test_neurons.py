@@ -53,6 +53,14 @@ def test_separation_by_layer(results):
     assert [bar.get_height() for bar in share.patches] == [0, 5, 0]
 
 
+@pytest.mark.parametrize("view", [{}, {"view": "layers"}])
+def test_axis_labels_stay_within_the_figure(view):
+    drawn = ip.plot(*[separation(*data(1200, 3), top=5, permutations=5)] * 2, **view)
+    drawn.draw_without_rendering()
+    for box in (ax.yaxis.label.get_window_extent() for ax in drawn.axes):
+        assert drawn.bbox.y0 <= box.y0 <= box.y1 <= drawn.bbox.y1
+
+
 def test_findings_tell_a_planted_unit_from_noise(results):
     planted, noise = map(findings.separation_finding, results)
     assert planted.startswith("1 of 60 units") and "(layer 1, unit 7)" in planted and "which beats" in planted

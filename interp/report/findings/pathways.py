@@ -26,7 +26,7 @@ def pathways_finding(result: xr.Dataset) -> str:
         f"With {int(result['correct'].sum()):,} of {result.sizes['example']:,} answers right, the best probe (layer "
         f"{layer}) has a held-out AUROC of {real['auroc']:.2f}, which {verdict}. Knocking out the question there "
         f"flips {question.mean():.0f}% of examples, {side} the {random.mean():.0f}% for random tokens (difference "
-        f"{low:+.0f} to {high:+.0f} points); a probe of noise flips {shuffled.mean():.0f}%."
+        f"{low:+.1f} to {high:+.1f} points); a probe of noise flips {shuffled.mean():.0f}%."
     )
 
 

@@ -7,10 +7,11 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import interp as ip
-from interp.truth.anchored import knockout_passes, pathways_sharing
+from interp.truth.anchored import knockout_passes, pathways_sharing, shuffled_labels
 from interp.truth.auroc import resampled_auroc
 from interp.truth.evidence import Reading
 from interp.truth.exact import random_tokens, with_exact
+from interp.truth.probes import CrossFit
 from tests import oracle, tiny
 from tests.truth import planted
 
@@ -119,5 +120,10 @@ def test_the_facts_show_both_pathways_and_a_good_detector(pretrained, shared_dat
     q, a = (one["delta_p"].where(one["q_anchored"] == member).mean("example") for member in (True, False))
     assert one["auroc"].max() >= 0.88
     assert ((q < -30) & (abs(a) < 10)).any()
-    assert abs(found["auroc"].sel(condition="shuffled_labels").mean() - 0.5) < 0.03
+    # One shuffle has a deviation of about 0.02, which all layers share. A bias shows only in the mean of many.
+    assert abs(found["auroc"].sel(condition="shuffled_labels").mean() - 0.5) < 0.06
+    clean = ip.capture(model, answers, "mlp_out", at="answer", layers=int(one["auroc"].idxmax())).values[:, 0]
+    shuffles = [shuffled_labels(found["correct"].values, seed) for seed in range(50)]
+    null = [roc_auc_score(y, CrossFit(clean, y, found["fold"].values).logit(clean)) for y in shuffles]
+    assert abs(np.mean(null) - 0.5) < 0.015
     assert ip.truth.compare_detectors(model, answers, "combined")["auroc"].max() >= 0.91

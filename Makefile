@@ -8,8 +8,8 @@ demo: $(READY)
 	$(BIN)/interp report --quick --out out/demo --overwrite
 
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m "not slow"
-	PYTHONPATH=.venv/lens3 $(BIN)/pytest -m contract tests/model
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -m "not slow"
+	OMP_NUM_THREADS=1 PYTHONPATH=.venv/lens3 $(BIN)/pytest -n 2 -m contract tests/model
 
 test-jupyter: $(READY)
 	$(BIN)/pytest tests/views/test_jupyterlab.py

@@ -1,4 +1,5 @@
 import functools
+import gc
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,12 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """The imported libraries are a million objects, which the garbage collector would go through again and again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session")

@@ -3,8 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import interp as ip
 from interp.engine import execute as executing
@@ -86,11 +84,11 @@ def outputs(model, jobs, gradients=False, **options):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-@settings(max_examples=15)
-@given(seed=st.integers(0, 10**6), batch_tokens=st.sampled_from([1, 7, 40, 768]), gradients=st.booleans())
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 4))])
+@pytest.mark.parametrize(("batch_tokens", "gradients"), [(1, False), (7, False), (768, False), (7, True), (40, True)])
 def test_tuned_equals_each_job_run_alone(family, seed, batch_tokens, gradients):
     model = tiny.model(family)
-    jobs = random_jobs(model, np.random.default_rng(seed), gradients)
+    jobs = random_jobs(model, np.random.default_rng([seed, batch_tokens, tiny.FAMILIES.index(family)]), gradients)
     alone = outputs(model, jobs, gradients, engine="plain", batch_tokens=1)
     for engine in ("tuned", "plain"):
         found = outputs(model, jobs, gradients, engine=engine, batch_tokens=batch_tokens)

@@ -31,6 +31,7 @@ def ranked(model, base, source):
     return list(found["delta_logit_diff"].mean("example").to_series().sort_values().index)
 
 
+@pytest.mark.slow
 def test_restoring_among_three_new_names_finds_the_name_movers_and_the_negative_heads(pretrained):
     heads = ranked(pretrained("openai-community/gpt2"), prompts("x", "y", "z"), prompts("io", "s", "s"))
     assert heads[::-1][:3] == [(9, 9), (9, 6), (10, 0)]

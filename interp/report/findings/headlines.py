@@ -49,7 +49,7 @@ def _intervention(result: xr.Dataset) -> str:
         one = result.sel(contrast="top - random", measure=measure)
         if one["low"] > 0 or one["high"] < 0:
             effect = float(one["effect"])
-            said.append(f"{'raises' if effect > 0 else 'lowers'} {what} by {abs(effect):.2g} percentage points")
+            said.append(f"{'raises' if effect > 0 else 'lowers'} {what} by {_two_digits(abs(effect))} percentage points")
         else:
             said.append(f"does not clearly change {what}")
     return f"{switching}, compared with random ones, {said[0]}, and {said[1]}."
@@ -88,7 +88,7 @@ def _sparsity(result: xr.Dataset) -> str:
     without, with_ = one["sparsity"].mean("example").values
     if has_moved(one, "sparsity"):
         said = f"Yes. They {'raise' if with_ > without else 'lower'} the share of weakly active units in the first "
-        said += f"layer by {100 * abs(with_ - without):.2g} percentage points, from {without:.0%}."
+        said += f"layer by {_two_digits(100 * abs(with_ - without))} percentage points, from {without:.0%}."
     elif any(has_moved(one, metric) for metric in SHOWN):
         said = "They change the first layer's activations, but not clearly the share of weakly active units."
     else:
@@ -108,3 +108,8 @@ _KINDS = {
     "head_ablation": _head_ablation,
     "sparsity": _sparsity,
 }
+
+
+def _two_digits(number: float) -> str:
+    """With two significant digits, and no exponent."""
+    return np.format_float_positional(number, precision=2, fractional=False, trim="-")

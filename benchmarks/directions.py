@@ -1,6 +1,6 @@
 """Top examples against bare forward passes, their memory, and a steering study against a sweep, on GPT-2.
 
-    python benchmarks/directions.py alice.txt [--only speed memory steering] [--cpu-time]
+    python benchmarks/directions.py alice.txt [--only speed memory steering] [--window 256] [--cpu-time]
 
 Memory is measured in a new process for each size, at layer 0, since the work after the tokenizer is the same in any.
 """
@@ -11,6 +11,7 @@ import time
 import timeit
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +23,7 @@ import interp as ip
 
 GPT2 = "openai-community/gpt2"
 NEURONS = range(0, 3000, 30)
-LAYER, WINDOW, ROWS = 3, 512, 2
+LAYER, BATCH_TOKENS = 3, 1024
 
 
 class Reached(Exception):
@@ -34,7 +35,7 @@ def seconds(work, repeats=1):
     return min(timeit.repeat(work, "gc.enable()", clock, repeats, 1, {"gc": gc}))
 
 
-def speed(model, text):
+def speed(model, text, window):
     """The baseline is transformers with its fused attention. It stops at the neurons, and keeps nothing."""
     plain = AutoModelForCausalLM.from_pretrained(GPT2).eval()
 
@@ -43,18 +44,18 @@ def speed(model, text):
 
     def forward_passes():
         ids = torch.tensor(model.tokenizer(text, verbose=False)["input_ids"])
-        whole = len(ids) // WINDOW * WINDOW
-        for batch in (*ids[:whole].reshape(-1, WINDOW).split(ROWS), ids[None, whole:]):
+        whole = len(ids) // window * window
+        for batch in (*ids[:whole].reshape(-1, window).split(BATCH_TOKENS // window), ids[None, whole:]):
             with torch.no_grad(), suppress(Reached):
                 plain(batch, use_cache=False)
 
     plain.transformer.h[LAYER].mlp.c_proj.register_forward_pre_hook(stop)
     ip.top_examples(model, text[:200], "neuron", layer=LAYER, unit=0)  # the engine's one check of itself
-    theirs, ours = (
-        seconds(forward_passes),
-        seconds(lambda: ip.top_examples(model, text, "neuron", layer=LAYER, unit=NEURONS)),
-    )
-    print(f"100 neurons of layer {LAYER}: {ours:.1f} s, and forward passes {theirs:.1f} s")
+    search = partial(ip.top_examples, model, text, "neuron", layer=LAYER, unit=NEURONS, window=window)
+    rounds = [(seconds(forward_passes), seconds(search)) for _ in range(3)]  # in turn, since a machine's speed drifts
+    theirs, ours = np.median(rounds, axis=0)
+    print(f"100 neurons of layer {LAYER}, in windows of {window}: {ours:.1f} s, and forward passes {theirs:.1f} s")
+    print("  each round:", ", ".join(f"{one / other:.2f}" for other, one in rounds))
     print(f"  {ours / theirs:.2f} times, target at most 1.2")
 
 
@@ -93,13 +94,14 @@ def steering(model, text):
 if __name__ == "__main__":
     arguments = parser(__doc__, ["speed", "memory", "steering"])
     arguments.add_argument("text", type=Path)
+    arguments.add_argument("--window", type=int, default=256, help="tokens in a window, on both sides")
     arguments.add_argument("--cpu-time", action="store_true", help="count the process's CPU time, for a busy machine")
     given = arguments.parse_args()
     clock = time.process_time if given.cpu_time else time.perf_counter
     book, gpt2 = given.text.read_text(encoding="utf-8"), ip.load(GPT2, device="cpu")
     with ip.options(progress=False):
         if "speed" in given.only:
-            speed(gpt2, book)
+            speed(gpt2, book, given.window)
         if "steering" in given.only:
             steering(gpt2, book)
     if "memory" in given.only:

@@ -18,9 +18,10 @@ from interp.model import Model
 from interp.model.derived import AnySite
 from interp.model.memory import check_memory
 from interp.progress import progress
+from interp.prompts import Prompts
 from interp.results import stamp
 
-_WINDOW = 512
+_WINDOW = 256
 _CPU_TOKENS, _GPU_TOKENS = 3072, 65_536  # run between two updates of what is kept
 _MOST_FLOATS = 1 << 22  # of those tokens' activations
 _LEAST_SAMPLED = 200
@@ -62,10 +63,12 @@ def top_examples(
     `promoted` and `suppressed` are the tokens whose logits the unit raises and lowers most by the direct path alone.
 
     Only tokens of the anchor `at` count, and a BOS never does. `one_per_window` counts only each window's best token,
-    and `largest=False` seeks the smallest. A text longer than `window` tokens (by default 512) is cut, and a later
-    window sees only `overlap` tokens of what came before, so its first tokens may act unusually.
+    and `largest=False` seeks the smallest. A text longer than `window` tokens is cut, and a later window sees only
+    `overlap` tokens of what came before, so its first tokens may act unusually. The default is 256 for strings, and
+    the model's whole context for Prompts.
     """
-    window = min(_WINDOW, model.n_ctx) if window is None else window
+    if window is None:
+        window = model.n_ctx if isinstance(texts, Prompts) else min(_WINDOW, model.n_ctx)
     _check_options(model, k, quantiles, samples, window, overlap, context, seed)
     units = Units.of(model, site, layer, unit, head)
     n, reads = len(units.indices), {name: Read(where, pool=None) for name, where in units.reads.items()}

@@ -73,7 +73,8 @@ class Units:
                 return None
             readout, vocabulary = Readout.of(self.model), len(self.model.tokenizer)
             added = torch.nn.functional.normalize(added, dim=-1) * added.shape[-1] ** 0.5  # well above the norm's ε
-            logits = (readout.logits(added) - readout.logits(-added))[:, :vocabulary]  # in which biases cancel
+            with_more, with_less = readout.logits(torch.cat([added, -added]))[:, :vocabulary].chunk(2)
+            logits = with_more - with_less  # in which biases cancel
             for found, largest in ((promoted, True), (suppressed, False)):
                 ids = logits.topk(count, largest=largest).indices.cpu().numpy()
                 found[rows] = np.array(token_texts(ids.ravel(), self.model.tokenizer), dtype=object).reshape(ids.shape)

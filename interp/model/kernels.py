@@ -1,4 +1,4 @@
-"""Matrix products: on weights that are held narrower than the arithmetic, and faster ones on CPUs with AVX-512.
+"""Products on weights that are held narrower than the arithmetic, faster products with AVX-512, and a fused GELU.
 
 torch multiplies through MKL, which leaves AVX-512 unused on AMD processors. The oneDNN library that also ships with
 torch uses it on any processor; with AVX2 alone it gains nothing. Both round in float32, so results differ only as they
@@ -8,10 +8,12 @@ do between batch sizes. `torch.backends.mkldnn.enabled = False` turns this off.
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 from interp.model.attach import replaced
@@ -87,6 +89,16 @@ def fast_products(modules: Sequence[nn.Module]) -> Iterator[None]:
                 if _applies(weight):
                     forward = forward_of(weight.T if type(module) is Conv1D else weight, bias)
                     stack.enter_context(replaced(module, "forward", forward))
+        yield
+
+
+@contextmanager
+def fused_gelu(modules: Sequence[nn.Module], compute: torch.dtype) -> Iterator[None]:
+    """Take GPT-2's GELU in one step, where transformers takes eight. In half precision each step's rounding counts."""
+    with ExitStack() as stack:
+        for module in modules if compute.itemsize >= 4 else ():
+            if type(module) is NewGELUActivation and "forward" not in vars(module):
+                stack.enter_context(replaced(module, "forward", partial(nn.functional.gelu, approximate="tanh")))
         yield
 
 

@@ -68,6 +68,7 @@ def test_a_unit_that_separates_only_in_training_has_the_held_out_p():
     ("accuracy", "p", "words"),
     [
         (-8, 1, "lowers how often the model is right by 8 percentage points, and does not clearly change its"),
+        (-100, 12.4, "is right by 100 percentage points, and raises its confidence by 12 "),
         (-1, 3, "does not clearly change how often the model is right, and raises its confidence by 3 "),
     ],
 )

@@ -111,6 +111,13 @@ def test_a_text_past_the_context_is_cut_into_windows_that_count_each_token_once(
     np.testing.assert_allclose(found.sortby("position")["activation"], values[bos:], atol=1e-4)
 
 
+def test_prompts_are_run_whole_where_strings_are_cut(monkeypatch):
+    monkeypatch.setattr(examples, "_WINDOW", 16)
+    model, options = tiny.model(), {"layer": 1, "unit": 7}
+    check(ip.top_examples(model, ip.Prompts(TEXTS), "neuron", **options), brute_force(lambda x: x[:, 7]))
+    assert ip.settings_of(ip.top_examples(model, TEXTS, "neuron", **options))["window"] == 16
+
+
 def test_a_long_text_read_in_pieces_has_the_tokens_of_the_whole(monkeypatch):
     monkeypatch.setattr(corpus, "_PIECE", 20)
     model, text = ip.load(tiny.plain("llama2"), tokenizer=tiny.tokenizer("pieces")), " ".join(TEXTS[:3])

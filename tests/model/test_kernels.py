@@ -1,5 +1,6 @@
 import pytest
 import torch
+from transformers.activations import NewGELUActivation
 
 from interp.model import kernels
 
@@ -14,3 +15,12 @@ def test_linear_equals_torchs_in_every_layout_and_keeps_slices_from_onednn(layou
     weight = {"rows": whole[:, :16].T.contiguous(), "columns": whole[:, :16].contiguous().T, "slice": whole[:, :16].T}
     torch.testing.assert_close(kernels.linear(x, weight[layout], bias), x @ whole[:, :16] + bias)
     assert not kernels._applies(weight["slice"])
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float64, 1e-14), (torch.float32, 1e-6), (torch.bfloat16, 0)])
+def test_the_fused_gelu_equals_gpt2s_own_and_is_taken_off_again(dtype, error):
+    own, x = NewGELUActivation(), torch.linspace(-9, 9, 999, dtype=dtype)
+    with kernels.fused_gelu([own], dtype):
+        found = own(x)
+    assert "forward" not in vars(own)
+    torch.testing.assert_close(found, own(x), atol=error, rtol=0)

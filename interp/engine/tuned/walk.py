@@ -17,7 +17,7 @@ from interp.engine.tuned.packing import KeysWritten, KeyValuePool, Packing, batc
 from interp.engine.visiting.visitor import AllVisited, Visitor
 from interp.model import Model
 from interp.model.attach import attached
-from interp.model.kernels import fast_products
+from interp.model.kernels import fast_products, fused_gelu
 from interp.model.replay import Replay
 from interp.prompts.tokens import Ints
 
@@ -73,7 +73,7 @@ class Walk:
         first_visible = self.replay.first_visible(forest.tables.slots.shape[1])
         birth, until, keys_until = forest.birth[live], forest.until[live], forest.keys_until[live]
         packings: dict[bytes, Packing] = {}
-        with attached(self.model.points, visitor.hooks()):
+        with attached(self.model.points, visitor.hooks()), fused_gelu(self.model.modules, self.model.compute):
             for layer in range(depth):
                 if layer and len(born := live[birth == layer]):
                     self._stream[self._rows(born)] = self._stream[self._rows(forest.origin[born])]

@@ -48,8 +48,8 @@ def _intervention(result: xr.Dataset) -> str:
     for measure, what in (("accuracy", "how often the model is right"), ("p", "its confidence")):
         one = result.sel(contrast="top - random", measure=measure)
         if one["low"] > 0 or one["high"] < 0:
-            effect = float(one["effect"])
-            said.append(f"{'raises' if effect > 0 else 'lowers'} {what} by {_two_digits(abs(effect))} percentage points")
+            direction, size = "raises" if one["effect"] > 0 else "lowers", _two_digits(abs(float(one["effect"])))
+            said.append(f"{direction} {what} by {size} percentage points")
         else:
             said.append(f"does not clearly change {what}")
     return f"{switching}, compared with random ones, {said[0]}, and {said[1]}."

@@ -33,6 +33,7 @@ from interp.model.memory import check_memory
 from interp.results import settings_of, stamp
 from interp.settings import options
 from interp.stats import bootstrap, check_draws, interval_variables, percentile_interval
+from interp.stats.summaries import Groups, regrouped
 
 SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)  # of all edges, as in Mueller et al. 2025
 RANKINGS = ("helpful", "magnitude")
@@ -51,6 +52,7 @@ def faithfulness(
     by: Any = "position",
     shares: Sequence[float] = SHARES,
     controls: int = 3,
+    groups: Groups = None,
     seed: int = 0,
     folder: Folder = None,
 ) -> xr.Dataset:
@@ -61,7 +63,8 @@ def faithfulness(
     `circuit` is a `Circuit`, or names of edges or components. The other edges are ablated as `Circuit.against` says,
     given `source`, `ablation`, `by` and `seed`; a circuit that has its own ablation needs none of them. The score is as
     for `edges`. Returns `faithfulness` with its 95% interval, and `score`, `base_score` and `empty_score` by example.
-    `control_faithfulness` is the mean of `controls` random circuits of the same size.
+    `control_faithfulness` is the mean of `controls` random circuits of the same size. Examples of one of the `groups`,
+    a column of the table or a value for each prompt, are resampled together.
 
     Given a result of `edges`, it keeps the top `shares` of them in turn, and adds the dimensions `ranking` and `share`.
     `cpr` is the area under faithfulness with the most helpful edges first, and `cmd` that under |1 − faithfulness| with
@@ -75,6 +78,7 @@ def faithfulness(
     check_count("seed", seed, 0)
     graph, inputs, rng = Graph(model), Inputs.of(model, base), np.random.default_rng(seed)
     scoring, name = one_score(model, inputs, target, contrast, metric)
+    group = None if groups is None else _group_numbers(inputs, groups)
     is_curve = isinstance(circuit, xr.Dataset)
     if isinstance(circuit, xr.Dataset):
         coords, chosen, random = _by_size(graph, circuit, shares, controls, rng)
@@ -113,11 +117,18 @@ def faithfulness(
     if controls:
         variables["control_score"] = ("example", "draw", *dims[1:]), control.reshape(n, controls, *sizes)
     result = xr.Dataset(variables, coords | {"example": np.arange(n)})
+    if group is not None:
+        result["group"] = "example", group.repeat(experiment.samples)
     result = _with_ratios(with_table(result, inputs.table, experiment.samples), seed).assign(floors)
 
     settings = {"ablation": how.kind, "by": how.by if how.kind in ("mean", "resample") else None, "score": name}
     settings |= {"controls": controls, "n_seen_in_ranking": seen, "n_kept": None if is_curve else len(circuit)}
     return stamp(result, "faithfulness", origin_of(model, inputs), seed=seed, **settings, **scoring.settings)
+
+
+def _group_numbers(inputs: Inputs, groups: Groups) -> np.ndarray:
+    by_prompt = with_table(xr.Dataset(coords={"example": np.arange(len(inputs.examples))}), inputs.table)
+    return regrouped(by_prompt, groups)["group"].values
 
 
 def _ablation(own: Ablation | None, kind: Kind | None, source: Any, by: Any, seed: int) -> Ablation:
@@ -209,6 +220,7 @@ def _with_ratios(result: xr.Dataset, seed: int) -> xr.Dataset:
     n, empty = result.sizes["example"], result["empty_score"]
     groups = result["from_example"].values if "from_example" in result.coords else np.arange(n)
     groups = groups if len(set(groups)) > 1 else np.arange(n)  # as in `summary`, a prompt's draws stay together
+    groups = result["group"].values if "group" in result.data_vars else groups
     gap = (result["base_score"] - empty).values
     low, high = percentile_interval(bootstrap(lambda counts: counts @ gap / counts.sum(1), groups, seed=seed))
     if abs(gap.mean()) < SAME or low <= 0 <= high:

@@ -157,6 +157,18 @@ def test_the_interval_resamples_prompts_with_all_their_draws():
     np.testing.assert_allclose([found["faithfulness_low"], found["faithfulness_high"]], [min(ratios), max(ratios)])
 
 
+def test_repeating_prompts_within_their_groups_does_not_narrow_the_interval():
+    model, rows = tiny.model(), [0, 1] * 5
+    task = {"base": BASE[rows], "source": SOURCE[rows], "target": " Mary", "contrast": " John", "controls": 0}
+    found = faithfulness(model, some_edges(model), **task, groups="S")
+    gain, gap = ((found[name] - found["empty_score"]).values[:2] for name in ("score", "base_score"))
+    ratios = [*gain / gap, gain.sum() / gap.sum()]
+    ends = [found["faithfulness_low"], found["faithfulness_high"]]
+    np.testing.assert_allclose(ends, [min(ratios), max(ratios)], atol=1e-5)
+    with pytest.raises(ip.InterpError, match="one value for each of the 10"):
+        faithfulness(model, some_edges(model), **task, groups=[0, 1])
+
+
 def test_a_run_folder_tells_circuits_and_their_sources_apart(tmp_path):
     model = tiny.model()
     names = some_edges(model).names

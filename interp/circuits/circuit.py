@@ -208,7 +208,7 @@ class _Run(Action):
         kept = self.circuit.kept(graph)
         wiring = Wiring(graph, [kept], self.ablation.bind(scope.model, inputs, scope.scoring, alone=False))
         wiring.check_room(inputs)
-        return _Wired(wiring)
+        return _Wired(wiring, scope)
 
     def __repr__(self) -> str:
         return repr(replace(self.circuit, ablation=self.ablation))
@@ -217,16 +217,15 @@ class _Run(Action):
 @dataclass(eq=False)
 class _Wired(Action):
     wiring: Wiring
-    has_warned: bool = False
+    scope: Scope
 
     def prepare(self, rows: Sequence[tuple[int, int]]) -> None:
         self.wiring.ablated.prepare(rows)
 
     def ops(self, span: Span, places: Sequence[Place]) -> list[Op]:
         notes = self.wiring.notes(span)
-        if span.end > span.length and not self.has_warned and all(op.positions[-1] < span.length for op in notes):
-            self.has_warned = True
-            warn(
+        if span.end > span.length and all(op.positions[-1] < span.length for op in notes):
+            self.scope.warn_once(
                 "Generated tokens have no source and no position in a mean, so they keep all their edges: only the "
                 "first new token comes from the circuit alone. For the others too, use ablation='mean' with by=None, "
                 "or 'zero'; or score a reply as the target."

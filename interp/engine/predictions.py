@@ -1,14 +1,15 @@
 """Scoring the logits of many jobs at once, a bounded number of tokens at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import compress, pairwise
 
 import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.engine.jobs import Job, Score
+from interp.engine.jobs import Job, Score, Scorer
 from interp.engine.slots import Tables, distinct, flattened, ranges
 from interp.model import Model
 from interp.model.numerics import check_finite
@@ -32,6 +33,11 @@ class Predictions:
     starts: Ints  # the tokens that are the first of their job
     references: Ints  # the slot that each token is compared with, or -1
     weights: np.ndarray | None = None  # of the scorer's numbers in the objective, if gradients are taken
+
+    def part(self, tokens: slice) -> "Predictions":
+        starts = self.starts[(tokens.start <= self.starts) & (self.starts < tokens.stop)] - tokens.start
+        by_token = {name: getattr(self, name)[tokens] for name in ("slots", "ids", "examples", "references")}
+        return replace(self, starts=starts, **by_token)
 
     def columns(self, columns: Tensor) -> Float[Tensor, "token column"]:
         logits = self.unembed(self.slots, columns).float()
@@ -79,34 +85,42 @@ def score(
     objectives = []
     for scorer in dict.fromkeys(one.scorer for one in requests.scores):
         is_own = np.array([one.scorer == scorer for one in requests.scores])
-        own = np.flatnonzero(is_own[requests.score])  # the tokens that this scorer takes
-        scores, score_of_token = requests.scores, requests.score[own]
-        slots = tables.slots[requests.rows[own], requests.positions[own]]
-        ids, examples = requests.of_tokens(own, lambda one: one.ids), np.array([one.example for one in scores])
-        references = requests.of_tokens(own, lambda one: _reference_slots(one, tables, row_of))
-        starts = np.flatnonzero(requests.index[own] == 0)
-        weighed = next((one.weights for one in scores if one.scorer == scorer and one.weights is not None), None)
-
-        # One array from the start: small results that were kept between the large logits would fragment the heap.
-        values = torch.empty(0)
-        size = limit if scorer.needs_vocabulary else max(limit, _COLUMN_TOKENS // ids[0].size)
-        for part in _parts(starts if scorer.needs_whole_jobs else np.arange(len(slots)), len(slots), size):
-            firsts = starts[(part.start <= starts) & (starts < part.stop)] - part.start
-            tokens = slots[part], ids[part], examples[score_of_token[part]], firsts, references[part]
-            some = scorer(Predictions(model, unembed, *tokens, weighed))
-            if not part.start:
-                values = some.new_empty(len(slots), some.shape[1])
-            values[part] = some
-            del some
+        tokens = np.flatnonzero(is_own[requests.score])
+        predictions = Predictions(
+            model,
+            unembed,
+            slots=tables.slots[requests.rows[tokens], requests.positions[tokens]],
+            ids=requests.of_tokens(tokens, lambda one: one.ids),
+            examples=np.array([one.example for one in requests.scores])[requests.score[tokens]],
+            starts=np.flatnonzero(requests.index[tokens] == 0),
+            references=requests.of_tokens(tokens, lambda one: _reference_slots(one, tables, row_of)),
+            weights=next((one.weights for one in compress(requests.scores, is_own) if one.weights is not None), None),
+        )
+        values = _scored_in_parts(scorer, predictions, limit)
         if torch.is_grad_enabled():
-            weights = np.zeros((len(scores), values.shape[1]), dtype=np.float32)
+            weights = np.zeros((len(requests.scores), values.shape[1]), dtype=np.float32)
             for number in np.flatnonzero(is_own):
-                weights[number] = 0 if scores[number].weights is None else scores[number].weights
-            objectives.append((values * torch.from_numpy(weights[score_of_token]).to(values.device)).sum())
-        host, edges = values.detach().cpu().numpy(), [*starts.tolist(), len(slots)]
-        jobs = requests.job[own[starts]].tolist()
-        found |= {job: host[start:stop] for job, start, stop in zip(jobs, edges, edges[1:], strict=False)}
+                if requests.scores[number].weights is not None:
+                    weights[number] = requests.scores[number].weights
+            objectives.append((values * torch.from_numpy(weights[requests.score[tokens]]).to(values.device)).sum())
+        on_host, jobs = values.detach().cpu().numpy(), requests.job[tokens[predictions.starts]].tolist()
+        edges = pairwise([*predictions.starts.tolist(), len(tokens)])
+        found |= {job: on_host[start:stop] for job, (start, stop) in zip(jobs, edges, strict=True)}
     return [found[job] for job in range(len(found))], torch.stack(objectives).sum() if objectives else None
+
+
+def _scored_in_parts(scorer: Scorer, predictions: Predictions, limit: int) -> Float[Tensor, "token number"]:
+    n_tokens = len(predictions.slots)
+    size = limit if scorer.needs_vocabulary else max(limit, _COLUMN_TOKENS // predictions.ids[0].size)
+    # One array from the start: small results that were kept between the large logits would fragment the heap.
+    values = torch.empty(0)
+    for part in _parts(predictions.starts if scorer.needs_whole_jobs else np.arange(n_tokens), n_tokens, size):
+        some = scorer(predictions.part(part))
+        if not part.start:
+            values = some.new_empty(n_tokens, some.shape[1])
+        values[part] = some
+        del some
+    return values
 
 
 def _reference_slots(one: Score, tables: Tables, row_of: dict[Job, int]) -> Ints:

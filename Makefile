@@ -1,15 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
+ON_TWO_CORES := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: demo test test-jupyter test-slow test-gpu lint docs notebook run-notebooks setup
+.PHONY: demo test test-thorough test-jupyter test-slow test-gpu lint docs notebook run-notebooks setup
 
 demo: $(READY)
 	$(BIN)/interp report --quick --out out/demo --overwrite
 
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -m "not slow"
-	OMP_NUM_THREADS=1 PYTHONPATH=.venv/lens3 $(BIN)/pytest -n 2 -m contract tests/model
+	$(ON_TWO_CORES) -m "not thorough and not slow"
+	PYTHONPATH=.venv/lens3 $(ON_TWO_CORES) -m "contract and not thorough" tests/model
+
+test-thorough: $(READY)
+	$(ON_TWO_CORES) -m "thorough and not slow"
+	PYTHONPATH=.venv/lens3 $(ON_TWO_CORES) -m "contract and thorough" tests/model
 
 test-jupyter: $(READY)
 	$(BIN)/pytest tests/views/test_jupyterlab.py

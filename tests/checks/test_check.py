@@ -79,7 +79,8 @@ def test_a_quantised_model_passes(tmp_path):
 
 
 @pytest.mark.device
-@pytest.mark.parametrize("placement", ["split", *(pytest.param(one, marks=pytest.mark.slow) for one in ("gpu", "mps"))])
+@pytest.mark.thorough
+@pytest.mark.parametrize("placement", ["split", "gpu", "mps"])
 def test_a_half_precision_model_passes_on_each_device(placement):
     with hardware.using(placement):
         model = ip.load(pretend.place(tiny.plain("llama2").bfloat16(), placement), tokenizer=tiny.tokenizer())
@@ -140,6 +141,7 @@ def out_of_memory(model, monkeypatch):
     monkeypatch.setattr(numbers, "transformers_logits", fail)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("damage", "failing", "spared"),
     [

@@ -2,7 +2,6 @@
 
 import functools
 
-import pytest
 import torch
 
 import interp as ip
@@ -14,8 +13,7 @@ BASE = ip.Prompts.from_template(TEMPLATES, [{"S": "John"}, {"S": "cat"}])
 SOURCE = ip.Prompts.from_template(TEMPLATES, [{"S": "Mary"}, {"S": "dog"}])
 PAIRS = {"base": BASE, "source": SOURCE, "target": [" Mary", " Paris"], "contrast": " John"}
 LONG_TARGETS = PAIRS | {"target": [" Mary and the", " Paris and"], "contrast": " John gave"}
-QUICK = ("gpt2", "neox", "gemma2")  # between them: biases, parallel blocks, shared keys, windows and norms after
-FAMILIES = [pytest.param(one, marks=() if one in QUICK else pytest.mark.slow) for one in (*tiny.FAMILIES, "mixtral")]
+FAMILIES = [*tiny.FAMILIES, "mixtral"]
 CLOSE = {"atol": 3e-4, "rtol": 3e-4}
 
 plain_graph = functools.cache(PlainGraph)

@@ -12,6 +12,7 @@ from interp.experiments import generation
 from tests import chats, tiny
 
 
+@pytest.mark.thorough
 def test_check_prints_a_bug_report_and_exits_1_on_a_failure(interp, saved, monkeypatch, capsys):
     monkeypatch.setattr(uses, "_PROMPT_COUNTS", (2,))
     printed = interp("check", "--model", saved / "small", "--dtype", "bfloat16")

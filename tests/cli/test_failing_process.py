@@ -38,6 +38,7 @@ def plant_fault(function, failing_rank):
     setattr(importlib.import_module(module), name, broken)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("command", "stage"), CASES)
 def test_every_process_ends_with_the_error_of_the_one_that_failed(saved, tmp_path, command, stage):
     words = [command, "--model", saved / "small", "--data", saved / "quiz.jsonl", "--shard-size", 20, "--out", tmp_path]

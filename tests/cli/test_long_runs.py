@@ -12,7 +12,7 @@ import pytest
 import interp as ip
 from tests.cli.forked import LOOPBACK, free_port, run_forked
 
-pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
+pytestmark = [pytest.mark.thorough, pytest.mark.filterwarnings("ignore::interp.InterpWarning")]
 
 SHARDS = 10  # five of answers, and five of activations
 

@@ -10,7 +10,7 @@ from interp.report.findings import finding
 from interp.report.findings.headlines import headline
 from tests.browser import opened
 
-pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
+pytestmark = [pytest.mark.thorough, pytest.mark.filterwarnings("ignore::interp.InterpWarning")]
 
 SECTIONS = ["pathways", "neurons", "heads", "sparsity", "check"]
 OVERFLOW = "document.documentElement.scrollWidth - document.documentElement.clientWidth"

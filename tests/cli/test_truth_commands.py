@@ -35,6 +35,7 @@ def test_the_report_balances_by_itself_and_compares_units_within_relations(hard,
 @pytest.mark.parametrize(
     ("flags", "within"), [([], "relation"), (["none"], None), (["logp", "relation"], "logp and relation")]
 )
+@pytest.mark.thorough
 def test_neurons_are_compared_within_strata(interp, hard, tmp_path, flags, within):
     words = [word for name in flags for word in ("--within", name)] or ["--sparse"]
     assert "Wrote" in interp("neurons", *hard, *words, "--permutations", 20, "--out", tmp_path, figures=not flags)
@@ -43,6 +44,7 @@ def test_neurons_are_compared_within_strata(interp, hard, tmp_path, flags, withi
     assert (tmp_path / "neurons-sparse.png").exists() == (not flags)
 
 
+@pytest.mark.thorough
 def test_detectors_are_compared_and_moved_between_data_sets(interp, saved, hard, tmp_path):
     words = ["detectors", *hard, "--data", saved / "quiz.jsonl", "--out", tmp_path, "--detector"]
     assert "Unknown detector 'oracle'" in interp(*words, "oracle")

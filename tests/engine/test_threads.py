@@ -23,6 +23,7 @@ CALLS = [
 ]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("held", ["float32", "bfloat16"])
 def test_eight_threads_get_the_single_threaded_results(held):
     def loaded():

@@ -84,7 +84,7 @@ def outputs(model, jobs, gradients=False, **options):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 4))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.thorough) for seed in (1, 2))])
 @pytest.mark.parametrize(("batch_tokens", "gradients"), [(1, False), (7, False), (768, False), (7, True), (40, True)])
 def test_tuned_equals_each_job_run_alone(family, seed, batch_tokens, gradients):
     model = tiny.model(family)

@@ -9,7 +9,7 @@ from transformer_lens.head_detector import detect_head
 import interp as ip
 from interp.heads.texts import needle_prompts
 
-pytestmark = pytest.mark.pretrained
+pytestmark = [pytest.mark.pretrained, pytest.mark.thorough]
 GPT2 = "openai-community/gpt2"
 
 

@@ -11,8 +11,8 @@ from interp.model import SITES
 from tests import oracle, tiny
 from tests.model import others
 
-_NEAR_TWINS = ("mamba2", "ministral3", "mistral3")  # of another in the list, and so left to the slow tests
-_NAMES = [pytest.param(name, marks=pytest.mark.slow if name in _NEAR_TWINS else ()) for name in others.OTHERS]
+_QUICK = ("phi3", "mixtral", "bloom", "mamba")  # fused projections, experts, the plain run, and no attention
+_NAMES = [pytest.param(name, marks=() if name in _QUICK else pytest.mark.thorough) for name in others.OTHERS]
 pytestmark = [
     pytest.mark.filterwarnings("ignore:.*takes the plain run"),
     pytest.mark.parametrize("name", _NAMES),

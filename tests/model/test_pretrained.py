@@ -8,7 +8,7 @@ import transformers as hf
 import interp as ip
 from interp.prompts.encoding import encode, encode_continuation
 
-pytestmark = pytest.mark.pretrained
+pytestmark = [pytest.mark.pretrained, pytest.mark.thorough]
 
 GPT2, PYTHIA, SMOL = "openai-community/gpt2", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -87,6 +87,7 @@ def test_a_mean_by_position_is_of_that_position():
     np.testing.assert_allclose(found["delta_logp"].sel(layer=0, position=2), expected - found["base_logp"], atol=2e-5)
 
 
+@pytest.mark.thorough
 def test_a_small_memory_budget_changes_nothing():
     run = lambda: ip.sweep(tiny.model(), PROMPTS, ip.ablate("attn_out"), target=TARGET, at="each")  # noqa: E731
     with ip.options(memory=20_000):

@@ -8,7 +8,7 @@ import transformers as hf
 import interp as ip
 from tests.patching import ioi_circuit
 
-pytestmark = pytest.mark.pretrained
+pytestmark = [pytest.mark.pretrained, pytest.mark.thorough]
 
 NAMES = ["Mary", "John", "Tom", "James", "Dan", "Sarah", "Martin", "Amy", "Paul", "Kate", "Alice", "Mark"]
 
@@ -31,7 +31,6 @@ def ranked(model, base, source):
     return list(found["delta_logit_diff"].mean("example").to_series().sort_values().index)
 
 
-@pytest.mark.slow
 def test_restoring_among_three_new_names_finds_the_name_movers_and_the_negative_heads(pretrained):
     heads = ranked(pretrained("openai-community/gpt2"), prompts("x", "y", "z"), prompts("io", "s", "s"))
     assert heads[::-1][:3] == [(9, 9), (9, 6), (10, 0)]

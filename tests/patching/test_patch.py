@@ -81,6 +81,7 @@ def pairs(draw):
     return found
 
 
+@pytest.mark.thorough
 @given(
     pairs(),
     st.sampled_from(tiny.FAMILIES),

@@ -59,6 +59,7 @@ def test_values(name):
     assert list(differences(run_afresh(name)[0], stored_values(name))) == []
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", WITH_FOLDERS)
 def test_a_half_finished_folder_resumes(name, tmp_path, monkeypatch):
     if name == "sweep_with_a_lambda" and Path("python.txt").read_text() != "{}.{}".format(*sys.version_info):
@@ -88,6 +89,7 @@ def test_a_half_finished_folder_resumes(name, tmp_path, monkeypatch):
         assert work < whole_work, "the stored shards saved no work"
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["report", "command_neurons"])
 def test_a_half_finished_folder_goes_on_within_relations(name, tmp_path):
     folder = Path(shutil.copytree(Path("folders", name), tmp_path / name))

@@ -74,6 +74,7 @@ def test_any_one_change_is_refused(finished, change, seed):
         sweep(finished, change, seed)
 
 
+@pytest.mark.thorough
 def test_an_unchanged_call_resumes_in_a_new_process(finished):
     before = shards(finished)
     xr.testing.assert_allclose(sweep(finished), sweep(None), atol=1e-4)

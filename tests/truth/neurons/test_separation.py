@@ -80,6 +80,7 @@ def test_held_out_examples_take_no_part_in_the_ranking():
     assert after["top_auroc"][0] < 0.1 and after["top_p_value"][0] == 1
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("size", [1, 3])
 def test_noise_is_significant_at_the_stated_rate(size):
     """With `size` 3 every example has two copies, which only `groups` can allow for."""

@@ -7,7 +7,15 @@ from numpy.typing import ArrayLike
 
 from interp.errors import InterpError, warn
 from interp.stats.examples import Floats, Ints, as_columns, as_groups, by_example
-from interp.stats.resampling import Counts, adjusted_interval, bootstrap, check_draws, check_level, percentile_interval
+from interp.stats.resampling import (
+    Counts,
+    adjusted_interval,
+    bootstrap,
+    check_draws,
+    check_level,
+    in_own_units,
+    percentile_interval,
+)
 from interp.stats.strata import crossed, summing
 
 Interval = tuple[Floats, Floats, Floats]  # the estimate, and the low and the high end
@@ -95,17 +103,19 @@ def cluster_interval(values: ArrayLike, groups: ArrayLike, also: ArrayLike | Non
         if k > 0:
             mean[0, *cell] = column.mean()
         if k > 1:
+            deviations = column - column.mean()
             own, across, both = (
-                np.square(np.bincount(by[present], column - column.mean())).sum() for by in clusterings
+                np.square(np.bincount(by[present], in_own_units(deviations))).sum() for by in clusterings
             )
             variance = k / (k - 1) * own + max(across - both, 0)
-            margin[0, *cell] = scipy.stats.t.ppf(0.975, k - 1) * np.sqrt(variance) / len(column)
+            error = np.abs(deviations).max() * np.sqrt(variance) / len(column)
+            margin[0, *cell] = scipy.stats.t.ppf(0.975, k - 1) * error
     return mean[0], mean[0] - margin[0], mean[0] + margin[0]
 
 
 def correlation_interval(x: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None, *, seed: int = 0) -> Interval:
     """Pearson's correlation of two values of each example, with its 95% interval. It is NaN if either is constant."""
-    first, second = by_example(x, np.float64), by_example(y, np.float64)
+    first, second = (in_own_units(by_example(one, np.float64)) for one in (x, y))
 
     def correlation(counts: Counts) -> Floats:
         dx, dy = (_deviations(one, counts) for one in (first, second))

@@ -84,12 +84,19 @@ def adjusted_interval(
     """
     n = sizes.sum(0) ** 2 / np.square(sizes).sum(0)
     t = np.sqrt(n / (n - 1)) * stdtrit(n - 1, (1 + level) / 2)
+    influence = in_own_units(influence)
     spread = np.square(influence).sum(0) ** 1.5
     acceleration = np.divide((influence**3).sum(0), 6 * spread, out=np.zeros(len(n)), where=spread > 0)
     z = acceleration + np.minimum(t, _FURTHEST_QUANTILE) * np.array([[-1], [1]])
     shares = ndtr(acceleration + z / (1 - acceleration * z))
     low, high = np.transpose([np.nanquantile(one, q) for one, q in zip(samples.T, shares.T, strict=True)])
     return low, high
+
+
+def in_own_units(values: Floats) -> Floats:
+    """Each column over its largest size, so that its powers neither overflow nor vanish."""
+    largest = np.abs(values).max(0, initial=0)
+    return values / np.where(largest > 0, largest, 1)
 
 
 def interval_variables(name: str, value: Floats, samples: Floats, dims: tuple[Any, ...]) -> dict[str, Any]:

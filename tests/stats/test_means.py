@@ -77,3 +77,11 @@ def test_the_cluster_interval_is_students_over_equal_groups():
     values = np.random.default_rng(0).normal(size=(6, 4))
     expected = scipy.stats.ttest_1samp(values.mean(1), 0).confidence_interval()
     np.testing.assert_allclose(stats.cluster_interval(values.ravel(), np.arange(24) // 4), [values.mean(), *expected])
+
+
+@pytest.mark.parametrize("unit", [1e-200, 1e-120, 1e120, 1e200])
+def test_an_interval_does_not_depend_on_the_unit(unit):
+    (x, y), groups = np.random.default_rng(0).exponential(size=(2, 40)), np.arange(40) // 2
+    for interval in (stats.grouped_interval, stats.cluster_interval):
+        np.testing.assert_allclose(np.divide(interval(x * unit, groups), unit), interval(x, groups))
+    np.testing.assert_allclose(stats.correlation_interval(x * unit, y * unit), stats.correlation_interval(x, y))

@@ -1,6 +1,6 @@
 """Where each head looks."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ from interp.errors import warn
 from interp.experiments import Experiment, Folder, Inputs, Outcome, Read, Where, origin_of, with_table
 from interp.heads.patterns import Pattern, masks_of, repeated_tokens, with_builtin
 from interp.model import Examples, Model
+from interp.model.windows import first_visible
+from interp.prompts import Tokens
 from interp.results import settings_of, stamp
 from interp.stats import mean_interval
 
@@ -39,8 +41,9 @@ def attention_scores(
     those are `sequences` runs of `length` random tokens, each run given twice. `patterns` adds roles, by name: each
     is a function from an example's ids and token texts to a boolean `(query, key)` array.
 
-    Returns `(role, layer, head)`, with the coordinates `low` and `high`, a 95% interval over examples, and `uniform`,
-    the score of equal attention to every token so far. A role that marks no key in any example is NaN.
+    Returns `(role, layer, head)`, with the coordinates `low` and `high`, a 95% interval over examples.
+    `layer_uniform(role, layer)` is the score of equal attention to every token that a layer can see, which is fewer
+    under a sliding window, and `uniform(role)` is its mean over the layers. A role that marks no key at all is NaN.
 
     Where a head looks says nothing of whether the model uses what it finds: see `ablation_check`.
     """
@@ -54,6 +57,7 @@ def attention_scores(
     dims = ("role", "layer", "head")
     coords: dict[str, Any] = {name: each[name].values for name in dims}
     coords |= {"low": (dims, low), "high": (dims, high), "uniform": ("role", mean_interval(each["uniform"])[0])}
+    coords["layer_uniform"] = dims[:2], each["layer_uniform"].mean("example").values
     result = xr.DataArray(mean, coords, dims, name="score")
     return stamp(result, "attention_scores", each.attrs, seed=seed, **settings_of(each))
 
@@ -72,7 +76,7 @@ def attention_by_example(
     """`attention_scores` before the mean over examples.
 
     Returns `score(example, role, layer, head)`, with `uniform` and the number of scored `queries`, both
-    `(example, role)`. A role that marks no key in an example is NaN there.
+    `(example, role)`, and `layer_uniform(example, role, layer)`. A role that marks no key in an example is NaN there.
     """
     roles, chosen = with_builtin(patterns), model.layers(layers)
     inputs = Inputs.unedited(model, repeated_tokens(model, sequences, length, seed) if prompts is None else prompts)
@@ -88,7 +92,7 @@ def attention_by_example(
         queries = (keys > 0).sum(-1)
         divisor = np.where(queries > 0, queries, np.nan)
         score = rearrange(outcome.reads["attended"], "layer role head -> role layer head") / divisor[:, None, None]
-        uniform = keys @ (1 / np.arange(1, keys.shape[1] + 1)) / divisor
+        uniform = keys @ (1 / np.arange(1, keys.shape[1] + 1)) / divisor  # of a layer without a window
         return {"score": score.astype(np.float32), "queries": queries, "uniform": uniform}
 
     settings: dict[str, Any] = {"roles": list(roles), "patterns": list((patterns or {}).values()), "layers": chosen}
@@ -98,6 +102,32 @@ def attention_by_example(
     stored = experiment.tabulate(row, folder=folder, stage="attention-scores", settings=settings)
     coords: dict[str, Any] = {"example": np.arange(len(experiment)), "role": list(roles), "layer": list(chosen)}
     coords["head"] = np.arange(model.n_heads)
-    variables = {name: xr.Variable(("example", "role"), np.asarray(stored[name])) for name in ("uniform", "queries")}
+    by_layer = _uniform_by_layer(model, inputs.examples, roles, chosen, np.asarray(stored["uniform"]))
+    variables = {
+        "uniform": (("example", "role"), by_layer.mean(-1)),
+        "queries": (("example", "role"), np.asarray(stored["queries"])),
+        "layer_uniform": (("example", "role", "layer"), by_layer),
+    }
     result = with_table(xr.Dataset({"score": (tuple(coords), stored["score"]), **variables}, coords), inputs.table)
     return stamp(result, "attention_by_example", origin_of(model, inputs), seed=seed, **settings)
+
+
+def _uniform_by_layer(
+    model: Model,
+    examples: Sequence[Tokens],
+    roles: Mapping[str, Pattern],
+    layers: Sequence[int],
+    unwindowed: Float[np.ndarray, "example role"],
+) -> Float[np.ndarray, "example role layer"]:
+    """The score of equal attention to all that each layer sees."""
+    uniform = np.repeat(unwindowed[..., None], len(layers), axis=-1)
+    first_keys = first_visible(model, max(map(len, examples)))
+    windows, window_of = np.unique([first_keys[layer] for layer in layers], axis=0, return_inverse=True)
+    for row, example in enumerate(examples):
+        own, positions = windows[:, : len(example)], np.arange(len(example))
+        if own.any():
+            masks = masks_of(roles, example, model.tokenizer)
+            queries = masks.any(-1).sum(-1)
+            totals = [(masks & (positions >= first[:, None])).sum(-1) @ (1 / (positions + 1 - first)) for first in own]
+            uniform[row] = (totals / np.where(queries > 0, queries, np.nan))[window_of].T
+    return uniform

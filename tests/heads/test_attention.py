@@ -7,6 +7,7 @@ from transformer_lens.head_detector import detect_head
 import interp as ip
 from interp.heads.patterns import repeated_tokens
 from tests import tiny
+from tests.model import others
 
 TEXTS = ["When Mary and John went to the store, John gave a drink to Mary.", " the cat and the dog and the cat"]
 MARKS = {
@@ -29,11 +30,25 @@ def test_a_batch_equals_a_loop_over_the_attention_of_transformers(family):
                 pattern = torch.cat(plain(torch.tensor(ids)[None], output_attentions=True).attentions).numpy()
             keys = {q: found for q in range(1, len(ids)) if (found := [k for k in range(q + 1) if marks(ids, q, k)])}
             scores.append(np.mean([pattern[:, :, q, found].sum(-1) for q, found in keys.items()], axis=0))
-            uniform.append(np.mean([len(found) / (q + 1) for q, found in keys.items()]))
+            even = (pattern[:, 0] > 0) / (pattern[:, 0] > 0).sum(-1, keepdims=True)
+            uniform.append(np.mean([even[:, q, found].sum(-1) for q, found in keys.items()], axis=0))
         found = result.sel(role=role)
         np.testing.assert_allclose(found, np.mean(scores, axis=0), atol=1e-5)
         np.testing.assert_allclose([found["low"], found["high"]], np.sort(scores, axis=0), atol=1e-5)
+        np.testing.assert_allclose(found["layer_uniform"], np.mean(uniform, axis=0))
         assert found["uniform"] == pytest.approx(np.mean(uniform))
+
+
+@pytest.mark.filterwarnings("ignore:.*takes the plain run")
+@pytest.mark.parametrize("name", ["gpt_neo", "llama4"])
+def test_a_model_without_queries_scores_its_null_under_local_and_chunked_attention(name):
+    plain = others.plain(name)
+    for key, weight in plain.named_parameters():
+        if "q_proj" in key:
+            weight.data.zero_()
+    result = ip.heads.attention_scores(ip.load(plain, tokenizer=tiny.tokenizer()), TEXTS, layers=[1, 0])
+    np.testing.assert_allclose(result, result["layer_uniform"].broadcast_like(result), atol=1e-6)
+    assert result["layer_uniform"].sel(role="induction").std() > 0.01
 
 
 def test_it_is_detect_head_averaged_over_the_queries_that_have_a_key():

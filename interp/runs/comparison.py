@@ -15,11 +15,12 @@ Difference = tuple[list[str], Any, Any]  # the names that lead to it, what was s
 
 def difference(stored: Any, now: Any) -> Difference | None:
     """The first place at which the descriptions differ."""
-    if stored == CHANGING:
+    if CHANGING in (stored, now):
         return None
     if isinstance(stored, dict) and isinstance(now, dict):
         # A dict that gains or loses keys as the work runs, as a cache does, is compared on those that both have.
-        names = [name for name in now | stored if CHANGING not in stored or (name in stored and name in now)]
+        is_steady = CHANGING not in stored and CHANGING not in now
+        names = [name for name in now | stored if is_steady or (name in stored and name in now)]
         pairs = [(name, stored.get(name, _ABSENT), now.get(name, _ABSENT)) for name in names]
     elif isinstance(stored, list) and isinstance(now, list) and len(stored) == len(now):
         pairs = [(str(index), *pair) for index, pair in enumerate(zip(stored, now, strict=True))]
@@ -55,7 +56,7 @@ def without_changes(before: Any, after: Any) -> Any:
         return steady if before.keys() == after.keys() else steady | {CHANGING: True}
     if isinstance(before, list) and isinstance(after, list) and len(before) == len(after):
         return [without_changes(*pair) for pair in zip(before, after, strict=True)]
-    return CHANGING if difference(before, after) else before
+    return CHANGING if after == CHANGING or difference(before, after) else before
 
 
 def has_code(plain: Any) -> bool:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -52,11 +52,17 @@ def describe(model: Model, examples: Sequence[Tokens], settings: Mapping[str, An
 class Manifest:
     """A stage's manifest.json. Making one starts the stage, or checks that it was started with the same work.
 
-    `wanted` is `describe`'s account of `model`, the examples and `settings`.
+    `wanted` is `describe`'s account of `model`, the examples and `settings`. `rehearse` does a little of the work.
     """
 
     def __init__(
-        self, stage: Path, wanted: dict[str, Any], model: Model, settings: Mapping[str, Any], shard_size: int
+        self,
+        stage: Path,
+        wanted: dict[str, Any],
+        model: Model,
+        settings: Mapping[str, Any],
+        shard_size: int,
+        rehearse: Callable[[], Any],
     ) -> None:
         self._file, self._model, self._settings, self._wanted = stage / "manifest.json", model, settings, wanted
         self.stage, run_file = stage, stage.parent / "run.json"
@@ -79,15 +85,24 @@ class Manifest:
             # A setting that version 1 did not have, such as a temperature, makes other work once it is given.
             added = {name for name, value in now.items() if value and name not in stored} - _IMPLIED_IN_VERSION_1
             stored = {name: value for name, value in comparable(stored, now).items() if name not in added}
-        _refuse(self._file, "other settings", difference(stored, now), refusal)
+        found = difference(stored, now)
+        if found and self.has_code and not self.is_version_1 and found[0][-1:] != [CODE]:
+            # A cache may have been full when the stage began. Only the work itself shows what is a cache.
+            rehearse()
+            steady = without_changes(now, described(dict(settings)))
+            if not (found := difference(stored, steady)):
+                self._record(without_changes(stored, steady))
+        _refuse(self._file, "other settings", found, refusal)
 
     def note_changes(self) -> None:
         """Stop comparing what the work itself changes, such as a list to which an edit appends."""
         if self.has_code and not self.is_version_1:
-            steady = without_changes(self._stored["settings"], described(dict(self._settings)))
-            if json.dumps(steady) != json.dumps(self._stored["settings"]):
-                self._stored["settings"] = steady
-                _write(self._file, self._stored)
+            self._record(without_changes(self._stored["settings"], described(dict(self._settings))))
+
+    def _record(self, settings: Any) -> None:
+        if json.dumps(settings) != json.dumps(self._stored["settings"]):
+            self._stored["settings"] = settings
+            _write(self._file, self._stored)
 
     def _check_model(self, file: Path, found: dict[str, Any]) -> None:
         now, stored = self._wanted["model"], {"compute": found["model"].get("dtype")} | found["model"]

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -61,10 +61,14 @@ def collect(
     def compute(indices: range) -> Arrays:
         return _stack(_interruptible(rows(indices)), len(indices), stage)
 
+    def rehearse() -> None:
+        with _random_state_kept(model):
+            compute(range(1))
+
     def prepare() -> tuple[_Layout, list[range]]:
         wanted = describe(model, examples, settings)
         has_lock = lock.enter_context(locked(path / "lock"))
-        manifests.append(manifest := _manifest(path, wanted, model, examples, settings))
+        manifests.append(manifest := _manifest(path, wanted, model, examples, settings, rehearse))
         if has_lock:
             remove_partial_files(manifest.stage)
         layout = _Layout(manifest.stage.resolve(), n, manifest.shard_size, manifest.run, manifest.is_version_1)
@@ -117,7 +121,12 @@ class _Layout:
 
 
 def _manifest(
-    stage: Path, wanted: dict[str, Any], model: Model, examples: Sequence[Tokens], settings: Mapping[str, Any]
+    stage: Path,
+    wanted: dict[str, Any],
+    model: Model,
+    examples: Sequence[Tokens],
+    settings: Mapping[str, Any],
+    rehearse: Callable[[], None],
 ) -> Manifest:
     """The stage's manifest, or that of a new stage beside one of format version 1 that today's answers outdate.
 
@@ -125,7 +134,7 @@ def _manifest(
     or labels to the stages that follow the answers.
     """
     try:
-        return Manifest(stage, wanted, model, settings, current().shard_size)
+        return Manifest(stage, wanted, model, settings, current().shard_size, rehearse)
     except OtherWork:
         follows_answers = stage.name != _ANSWERS and (stage.parent / _ANSWERS).is_dir()
         if not follows_answers and all(example.n_generated is None for example in examples):
@@ -136,7 +145,7 @@ def _manifest(
             f"{stage} is of format version 1, and its tokens, labels or settings are not those of this call. "
             f"It stays as it is, and that stage is computed again in {successor.name}."
         )
-    return Manifest(successor, wanted, model, settings, current().shard_size)
+    return Manifest(successor, wanted, model, settings, current().shard_size, rehearse)
 
 
 def _recheck(
@@ -153,13 +162,17 @@ def _recheck(
     rounding = model.dtype if manifest.is_version_1 else model.compute  # version 1 computed in the weights' type
     for index in np.linspace(0, len(stored) - 1, min(count, len(stored)), dtype=int):
         shard, example = stored[index]
-        with torch.random.fork_rng(devices=[model.device] if model.device.type == "cuda" else []):
+        with _random_state_kept(model):
             holds = still_holds(compute, shard, layout.read(shard) or {}, example, rounding, distances)
         if not holds:
             raise InterpError(
                 f"{layout.path} was made with other settings or another model (example {example} now gives another "
                 f"result; a function may have changed, or may draw random numbers without a seed): {WAY_ON}."
             )
+
+
+def _random_state_kept(model: Model) -> AbstractContextManager[Any]:
+    return torch.random.fork_rng(devices=[model.device] if model.device.type == "cuda" else [])
 
 
 def _interruptible(rows: Iterable[Mapping[str, Any]]) -> Iterator[Mapping[str, Any]]:

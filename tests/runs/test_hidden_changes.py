@@ -1,6 +1,7 @@
 """Changes that the checked rows of a folder would miss, since they touch one example."""
 
 import importlib
+import os
 import sys
 
 import numpy as np
@@ -67,3 +68,26 @@ def test_whole_numbers_in_the_first_rows_do_not_round_the_rest(in_folder, tmp_pa
     assert np.asarray(found["v"]).tolist() == [0, 0, 0, 0.5, 0.5, 0.5]
     with pytest.raises(ip.InterpError, match="one shape for all"):
         experiment.tabulate(lambda one: {"v": np.zeros(1 if one.example else 2)})
+
+
+def test_a_folder_that_was_begun_with_a_full_cache_resumes_with_an_empty_one(tmp_path, monkeypatch):
+    def make(factor):
+        cache = {}
+
+        def scaled(x, context):
+            shift = cache.setdefault(context.example, float(os.environ["SHIFT"]))
+            return x * (factor if context.example == 3 else 1) + shift
+
+        return scaled
+
+    monkeypatch.setenv("SHIFT", "1")
+    expected = captured(warm := make(2), None)
+    captured(warm, tmp_path)
+    with pytest.raises(ip.InterpError, match="factor was 2"):
+        captured(make(3), tmp_path)
+    cold = make(2)
+    for again in (cold, cold, warm):
+        np.testing.assert_allclose(captured(again, tmp_path), expected, atol=1e-5)
+    monkeypatch.setenv("SHIFT", "2")
+    with pytest.raises(ip.InterpError, match="another result"):
+        captured(make(2), tmp_path)

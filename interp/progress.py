@@ -84,7 +84,7 @@ class Bar(tqdm):
 
 class _OfThisThread(threading.local):
     def __init__(self) -> None:
-        self.bars: list[Bar] = []
+        self.bars: list[Bar | None] = []
 
 
 _thread = _OfThisThread()
@@ -101,9 +101,20 @@ def progress(description: str, total: int) -> Iterator[None]:
             _thread.bars.pop()
 
 
+@contextmanager
+def uncounted() -> Iterator[None]:
+    """For work on the side, such as the runs that an edit copies from, which the bar's total does not include."""
+    _thread.bars.append(None)
+    try:
+        yield
+    finally:
+        _thread.bars.pop()
+
+
 def advance(steps: int = 1) -> None:
-    if _thread.bars:
-        _thread.bars[-1].update(steps)
+    """Move the current bar, but not past its total: tqdm would then show a bare count."""
+    if _thread.bars and (bar := _thread.bars[-1]) is not None:
+        bar.update(min(steps, bar.total - bar.n) if bar.total else steps)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import interp as ip
+from interp import progress
 from tests import oracle, tiny
 
 ROWS = [{"subject": name} for name in ("Eiffel Tower", "cat", "Colosseum of Rome", "store")]
@@ -161,3 +162,62 @@ def test_a_capture_too_large_for_memory_is_refused(monkeypatch):
     monkeypatch.setattr("interp.model.memory.free_memory", lambda device: 100)
     with pytest.raises(ip.InterpError, match="folder="):
         ip.capture(tiny.model(), PROMPTS, "neuron")
+
+
+def test_half_precision_rounds_a_linear_edits_result_and_not_its_numbers():
+    model = ip.load(tiny.plain("llama2"), tokenizer=tiny.tokenizer(), compute="bfloat16")
+    own = ip.capture(model, PROMPTS, "mlp_out", layers=1)
+    near = own * 1.003 + 0.01
+    x, vectors = own.values, near.values
+
+    def without(directions):
+        return x - (x * directions).sum(-1, keepdims=True) * directions / np.square(directions).sum(-1, keepdims=True)
+
+    for edit, expected in [
+        (ip.scale("mlp_out", 1.0035, layers=1), x * np.float32(1.0035)),
+        (ip.steer("mlp_out", near, strength=-1), x - vectors),
+        (ip.steer("mlp_out", near[0], strength=-1), x - vectors[0]),
+        (ip.project_out("mlp_out", near), without(vectors)),
+        (ip.project_out("mlp_out", near[0]), without(vectors[0])),
+    ]:
+        found = ip.capture(model, PROMPTS, "mlp_out", layers=1, edits=edit)
+        np.testing.assert_allclose(found, expected, rtol=2**-8, atol=1e-4, err_msg=repr(edit))
+
+
+class Doubling(ip.Action):
+    def __init__(self, **fixed):
+        self.fixed = fixed
+
+    def ops(self, span, places):
+        return [ip.Rewrite(dataclasses.replace(one, **self.fixed), span.positions, self.doubled) for one in places]
+
+    def doubled(self, x, values, layer):
+        return 2 * x
+
+
+def test_keep_spares_its_places_from_an_action_that_has_only_ops():
+    keep = [ip.Where("head", heads=[(1, 2)], at="subject"), ip.Where("head", layers=0, at="last")]
+    found = logps(ip.Edit("head", Doubling(), keep=keep))
+    np.testing.assert_allclose(found, logps(ip.scale("head", 2, keep=keep)), **CLOSE)
+    with pytest.raises(ip.InterpError, match="the given places"):
+        logps(ip.Edit("head", Doubling(heads=None), keep=keep))
+
+
+@pytest.mark.parametrize("kind", ["replace", "resample", "circuit", "sweep"])
+def test_the_runs_that_an_edit_copies_from_do_not_move_the_progress_bar(kind, monkeypatch):
+    steps = []
+    monkeypatch.setattr(progress.Bar, "update", lambda bar, n: steps.append((n, bar.total)))
+    sources = ip.noise(PROMPTS, "subject")
+    if kind == "sweep":
+        ip.sweep(tiny.model(), PROMPTS, ip.replace("mlp_out", sources, at="last"), target=" the")
+    elif kind == "circuit":
+        logps(ip.circuits.Circuit(["embed->m0", "m0->logits"]).against(sources))
+    else:
+        logps(ip.replace("mlp_out", sources) if kind == "replace" else ip.ablate("mlp_out", "resample", at="last"))
+    assert sum(n for n, _ in steps) == steps[-1][1]
+
+
+def test_a_progress_bar_stops_at_its_total():
+    with ip.options(progress=True), progress.progress("work", 3):
+        progress.advance(2), progress.advance(2)
+        assert progress._thread.bars[-1].n == 3

@@ -15,6 +15,7 @@ from interp.experiments.edits.noise import Noised
 from interp.experiments.where import Where, layers_of
 from interp.model import Examples, Model
 from interp.model.derived import shape_of
+from interp.progress import uncounted
 from interp.prompts import Prompts, Tokens
 from interp.prompts.tokens import Ints
 from interp.runs.manifest import digest
@@ -112,7 +113,8 @@ class BoundEdits:
         for at, samples, action, places, kept in self._parts:
             if len(positions := tokens.at(at, end)):
                 span = Span(example, tokens, positions, 0, length, end, run, sample % samples)
-                found += ops_of(action, span, places, kept)
+                with uncounted():
+                    found += ops_of(action, span, places, kept)
         return found
 
 
@@ -165,14 +167,42 @@ class Kept:
         for number, where in enumerate(self.wheres):
             covers[span.tokens.at(where.at, span.end), number] = True
         kinds, kind_of = np.unique(covers, axis=0, return_inverse=True)
-        positions_of: dict[Place, list[int]] = {}
-        for kind, covering in enumerate(kinds):
+        coverings = [tuple(np.flatnonzero(covering).tolist()) for covering in kinds]
+        if type(action).ops is not Action.ops:
+            for kind in np.unique(kind_of[span.positions]).tolist():
+                yield from self._together(action, span, places, coverings[kind], kind_of == kind)
+            return
+        kinds_of: dict[Place, list[int]] = {}
+        for kind, covering in enumerate(coverings):
             for place in places:
-                for rest in self._without(place, tuple(np.flatnonzero(covering).tolist())):
-                    positions_of.setdefault(rest, []).append(kind)
-        for rest, chosen in positions_of.items():
+                for rest in self._without(place, covering):
+                    kinds_of.setdefault(rest, []).append(kind)
+        for rest, chosen in kinds_of.items():
             if (op := action.op(span, rest)) and (part := only_at(op, np.isin(kind_of[op.positions], chosen))):
                 yield part
+
+    def _together(
+        self, action: Action, span: Span, places: Sequence[Place], covering: tuple[int, ...], is_covered: np.ndarray
+    ) -> Iterator[Op]:
+        """For an action that takes all its places at once: its ops at the positions that just `covering` cover."""
+        rests = [rest for place in places for rest in self._without(place, covering)]
+        for op in action.ops(span, rests) if rests else ():
+            if part := only_at(op, is_covered[op.positions]):
+                if op.place.site == places[0].site and op.place not in rests and self._touches(op.place, covering):
+                    raise InterpError(
+                        f"keep cannot spare what {type(action).__name__} edits: its ops must use the given places."
+                    )
+                yield part
+
+    def _touches(self, place: Place, covering: tuple[int, ...]) -> bool:
+        def meet(own: Sequence[int] | None, kept: Sequence[int] | None) -> bool:
+            return own is None or kept is None or not set(own).isdisjoint(kept)
+
+        return any(
+            meet(place.layers, kept.layers) and meet(place.heads, kept.heads) and meet(place.units, kept.units)
+            for number in covering
+            for kept in self.places[number]
+        )
 
     def _without(self, place: Place, covering: tuple[int, ...]) -> list[Place]:
         if (place, covering) not in self._rest:

@@ -1,10 +1,10 @@
 """Edits that are linear in each token: `scale`, `steer` and `project_out`."""
 
+import functools
 import math
 import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,8 @@ from interp.experiments.edits.vectors import (
 from interp.model.derived import AnySite
 
 _RANK_TOLERANCE = 1e-5  # of a singular value to the largest: float32 directions closer than this are the same
+
+_TokenFunction = Callable[[Tensor, Tensor, int], Tensor]  # of the activations, their rows of a table, and the layer
 
 
 def scale(site: AnySite, factor: float, **where: Any) -> Edit:
@@ -78,11 +80,7 @@ class Scale(Action):
         return False
 
     def op(self, span: Span, place: Place) -> Op:
-        return Rewrite(place, span.positions, _times, self._table)
-
-    @cached_property
-    def _table(self) -> Tensor:
-        return torch.tensor([self.factor], dtype=torch.float64)
+        return Rewrite(place, span.positions, _times(float(self.factor)))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -111,7 +109,7 @@ class Add(Action):
                     f"The steering vector has shape {shape}, but one token's activations have {wanted}. For a vector "
                     "in each layer or example, give a DataArray with the dimension 'layer' or 'example'."
                 )
-        return _Tabled(plus, found, by_example)
+        return _Tabled.unrounded(plus, found, by_example, scope.model.compute)
 
     def __repr__(self) -> str:
         if not isinstance(self.vector, Tensor):
@@ -140,7 +138,7 @@ class ProjectOut(Action):
         heads_given = shape[0] if by_head else 1
         bases = {layer: _basis(table.reshape(len(table), heads_given, -1, shape[-1])) for layer, table in found.items()}
         if by_example:
-            return _Tabled(_without, bases, by_example)
+            return _Tabled.unrounded(_without, bases, by_example, scope.model.compute)
         return _Tabled(lambda x, _, layer: _without(x, bases[layer].to(x.device), layer), None, False)
 
     def __repr__(self) -> str:
@@ -151,9 +149,18 @@ class ProjectOut(Action):
 class _Tabled(Action):
     """Applies `fn` with the one row of each layer's table, or with the example's."""
 
-    fn: Callable[[Tensor, Tensor, int], Tensor]
+    fn: _TokenFunction
     values: dict[int, Tensor] | None
     by_example: bool
+
+    @classmethod
+    def unrounded(cls, fn: _TokenFunction, values: dict[int, Tensor], by_example: bool, compute: torch.dtype) -> Action:
+        """An op's table is rounded to `compute`. So in half precision a row has two terms: rounded, and the rest."""
+        if compute.itemsize >= 4:
+            return cls(fn, values, by_example)
+        rounded = {layer: table.to(compute).to(table.dtype) for layer, table in values.items()}
+        terms = {layer: torch.stack([rounded[layer], table - rounded[layer]], 1) for layer, table in values.items()}
+        return cls(_on_sum_of_terms(fn), terms, by_example)
 
     def op(self, span: Span, place: Place) -> Op:
         rows = np.full(len(span.positions), span.example) if self.by_example else None
@@ -164,8 +171,15 @@ def put(x: Tensor, values: Tensor, layer: int) -> Tensor:
     return values
 
 
-def _times(x: Tensor, factors: Tensor, layer: int) -> Tensor:
-    return x * factors.reshape(-1, *[1] * (x.ndim - 1))
+@functools.lru_cache(maxsize=1024)  # ops with one function are applied together
+def _times(factor: float) -> _TokenFunction:
+    """The factor stays a Python number, which torch does not round to the activations' dtype."""
+    return lambda x, values, layer: x * factor
+
+
+@functools.cache
+def _on_sum_of_terms(fn: _TokenFunction) -> _TokenFunction:
+    return lambda x, terms, layer: fn(x.float(), terms.float().sum(1), layer)
 
 
 def plus(x: Tensor, vectors: Tensor, layer: int) -> Tensor:

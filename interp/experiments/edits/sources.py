@@ -1,6 +1,7 @@
 """`FromRuns`: the action that copies activations out of other runs, which are made as they are needed."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,7 @@ from interp.experiments.edits.held import Held
 from interp.experiments.scoring import Continuation
 from interp.model import Model
 from interp.model.derived import shape_of
+from interp.progress import uncounted
 from interp.prompts import Tokens
 from interp.prompts.tokens import Ints
 
@@ -77,7 +79,8 @@ class FromRuns(Action):
     def source_of(self, example: int, sample: int) -> list[_Source]:
         """The runs of one draw's source, which are made now if they have not been."""
         while self._current[0] != (example, sample):
-            self._current = next(self._coming)
+            with uncounted() if self.scores is None else nullcontext():  # `patch` has its sources in its total
+                self._current = next(self._coming)
         return self._current[1]
 
     def _aligned(self, span: Span, at_embedding: bool) -> tuple[Ints, Held, Ints]:

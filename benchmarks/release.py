@@ -3,7 +3,8 @@
     python benchmarks/release.py [--only narrow gpt2] [--commit f066d53]
 
 On a model 32 wide the arithmetic is next to nothing, so the time is what the host spends on each cell, which is what
-limits a GPU. Each commit runs in a process of its own, one after the other.
+limits a GPU. Each commit runs in a process of its own. They take turns, since a machine's speed drifts, and the best
+time of each sweep counts.
 """
 
 import json
@@ -23,6 +24,7 @@ import interp as ip
 from interp.prompts import Tokens
 
 ROOT = Path(__file__).resolve().parents[1]
+ROUNDS = 3
 
 
 def narrow_model():
@@ -77,7 +79,8 @@ def compare(commit, parts):
     with tempfile.TemporaryDirectory() as earlier:
         archive = subprocess.run(["git", "archive", commit, "interp"], cwd=ROOT, stdout=subprocess.PIPE, check=True)
         subprocess.run(["tar", "-x", "-C", earlier], input=archive.stdout, check=True)
-        before, now = measure_in(earlier, parts), measure_in(ROOT, parts)
+        rounds = [(measure_in(earlier, parts), measure_in(ROOT, parts)) for _ in range(ROUNDS)]
+    before, now = ({name: min(one[name] for one in side) for name in side[0]} for side in zip(*rounds, strict=True))
     for name, (cells, seconds) in now.items():
         then = before[name][1]
         print(f"{name}: {cells / then:,.0f} cells a second, now {cells / seconds:,.0f}: {then / seconds:.2f}x")

@@ -12,7 +12,7 @@ from interp.model.attach import unwrapped
 from interp.model.experts import has_experts, router_of
 from interp.model.kernels import linear
 from interp.model.numerics import token_error, tolerance
-from interp.model.projections import weight_and_bias
+from interp.model.projections import is_adapted, stored, weight_and_bias
 from interp.model.sites import ATTENTION_SITES, HEAD_INPUTS, HEAD_SITES, SCORES, hook_name
 from interp.model.taps import head_outputs, into_heads
 from interp.model.weights import Weights
@@ -165,7 +165,9 @@ class Laws:
             raise UnsupportedError(
                 "it has no experts, so use the site 'neuron'" if dense else "its router is unfamiliar"
             )
-        logits, (weight, bias) = self._at(site), weight_and_bias(unwrapped(router), self.dtype)
+        logits, router = self._at(site), unwrapped(router)
+        # A router's own `forward` may go on to choose the experts, and so cannot be measured as a linear layer's is.
+        weight, bias = weight_and_bias(router, self.dtype) if is_adapted(router) else stored(router)
         expected = linear(self._at("mlp_in").to(weight.device), weight, bias)
         self._equal(site, logits, expected, "its logits are not the MLP's input times the router's weights")
         return tuple(logits.shape[2:])

@@ -6,16 +6,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from accelerate.utils import align_module_device
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from interp.errors import InterpError, UnsupportedError, check_indices, warn
 from interp.model.attach import suspended
 from interp.model.fingerprint import fingerprint, recent_fingerprints, sampled_fingerprint
-from interp.model.numerics import agree
 from interp.model.precision import dtype_name
-from interp.model.projections import weight_and_bias
 from interp.model.runtime import Runtime
 from interp.model.sites import SITES
 from interp.model.weights import HeadWeights
@@ -158,17 +155,13 @@ class Model(Runtime):
     def embed(self, ids: Any = None) -> Float[Tensor, "token d_model"]:
         """What tokens (by default, all) add to the stream: rows of `W_E`, times Gemma's √d. No position is added."""
         self.refresh()
-        with self.lock, align_module_device(self._embedding_module):
-            table, probe, seen = self.tl.W_E.detach(), self.survey.tokens[:, -1], self.survey.embedded
-        if seen is not None:
-            stored, found = table[probe[0]].float() - table[probe[1]].float(), (seen[0, -1] - seen[1, -1]).float()
-            scale = float(found @ stored / (stored @ stored))
-            if agree(scale * stored, found, self.survey.dtype):
-                rows = table if ids is None else table[torch.as_tensor(ids, device=table.device)]
-                return rows.to(self.compute) if abs(scale - 1) < 1e-2 else rows.to(self.compute) * scale
-        raise UnsupportedError(
-            "This architecture transforms its embeddings before the first block by more than a scale."
-        )
+        if (scale := self.survey.embedding_scale) is None:
+            raise UnsupportedError(
+                "This architecture transforms its embeddings before the first block by more than a scale."
+            )
+        tokens = torch.arange(self.d_vocab, device=self.device)
+        rows = self.weights.embeddings(tokens if ids is None else tokens[torch.as_tensor(ids, device=self.device)])
+        return rows if scale == 1 else rows * scale
 
     @property
     def unembedding(self) -> Float[Tensor, "d_model vocab"]:
@@ -178,10 +171,7 @@ class Model(Runtime):
     @property
     def held_unembedding(self) -> Float[Tensor, "d_model vocab"]:
         """`unembedding` in the dtype in which it is held, without a copy that can take gigabytes."""
-        with self.lock:
-            if self.hf is None or self.in_compatibility_mode:
-                return self.tl.W_U.detach()
-            return weight_and_bias(self.tl.unembed, self.compute)[0].T
+        return self.weights.unembedding()[0].T
 
     def mlp(self, layer: int, stream: Float[Tensor, "token d_model"]) -> Float[Tensor, "token d_model"]:
         """What one layer's MLP, with the norms around it, would add to these residual vectors."""

@@ -24,6 +24,13 @@ def is_adapted(module: nn.Module) -> bool:
     return "base_layer" in module._modules
 
 
+def is_measured(module: nn.Module) -> bool:
+    """Whether a linear layer may apply more than its `weight`, as one with an adapter or a scale of its own does."""
+    kind = type(module)
+    is_known = kind.forward is nn.Linear.forward or kind.__name__ == "FalconLinear"
+    return is_adapted(module) or (isinstance(module, nn.Linear) and not is_known and not is_quantised(module))
+
+
 def dequantised(module: Any) -> Float[Tensor, "out in"]:
     weight = module.weight
     if getattr(weight, "quant_state", None) is not None:
@@ -41,8 +48,11 @@ def dequantised(module: Any) -> Float[Tensor, "out in"]:
 def weight_and_bias(module: Any, dtype: torch.dtype) -> tuple[Float[Tensor, "out in"], Float[Tensor, " out"] | None]:
     """What `module` multiplies by and adds. `dtype` is that of the arithmetic, in which an adapter is measured."""
     module = unwrapped(module)
-    if is_adapted(module):
-        return _measured(module, dtype)
+    return _measured(module, dtype) if is_measured(module) else stored(module)
+
+
+def stored(module: Any) -> tuple[Tensor, Tensor | None]:
+    """The weight `(out, in)` and the bias that `module` holds, whatever else its `forward` does."""
     with align_module_device(module):
         weight, bias = getattr(module, "weight", None), getattr(module, "bias", None)
         if is_quantised(module):
@@ -54,8 +64,8 @@ def weight_and_bias(module: Any, dtype: torch.dtype) -> tuple[Float[Tensor, "out
 
 @torch.no_grad()
 def _measured(module: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """An adapted layer's response to each unit vector, which is right for any kind, number and state of adapters."""
-    base, _ = weight_and_bias(module.base_layer, dtype)
+    """A layer's response to each unit vector, which is right for any kind, number and state of adapters."""
+    base, _ = weight_and_bias(module.base_layer, dtype) if is_adapted(module) else stored(module)
     units = torch.eye(base.shape[1], dtype=dtype, device=base.device)
     bias = module.forward(torch.zeros_like(units[:1]))
     columns = [module.forward(part) - bias for part in units.split(_ROWS_AT_ONCE)]

@@ -12,7 +12,6 @@ from interp.model.attach import attached, suspended, unwrapped
 from interp.model.kernels import fast_products
 from interp.model.model import Model
 from interp.model.numerics import agree, check_finite
-from interp.model.projections import weight_and_bias
 from interp.model.replay import Replay
 from interp.model.sites import hook_name
 
@@ -28,10 +27,10 @@ class Readout:
         seen: list[Tensor] = []
         hook = hook_name("resid_post", model.n_layers - 1), lambda x, hook: seen.append(x)
         with torch.no_grad(), suspended(model.modules), attached(model.points, [hook]):
-            self._expected = model.tl(model.survey.tokens)[0]
+            expected = model.tl(model.survey.tokens)[0]
         self._probe = seen[0][0]
         self._replay = None if model.hf is None else Replay(model, last_device=self._probe.device)
-        if not agree(self.logits(self._probe), self._expected, model.compute):
+        if not agree(self.logits(self._probe), expected, model.compute):
             raise UnsupportedError(f"The logits of {model.name} are not a function of its last block's output alone.")
 
     @staticmethod
@@ -80,7 +79,8 @@ class Readout:
         ids = torch.arange(0, self.model.d_vocab, self.model.d_vocab // 64 + 1)
         stream = self._probe[-1].cpu().double()
         directions, offsets = self.linear(stream, ids)
-        if not agree(self.capped(directions @ stream + offsets), self._expected[-1].cpu()[ids], self.model.compute):
+        expected = self.logits(self._probe[-1:])[0].cpu()[ids]  # afresh, since the weights may have changed
+        if not agree(self.capped(directions @ stream + offsets), expected, self.model.compute):
             raise UnsupportedError(f"The logits of {self.model.name} are not its normed stream times an unembedding.")
 
     @property
@@ -90,8 +90,6 @@ class Readout:
         return norm
 
     def _unembedding(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        model, tl = self.model, self.model.tl
-        is_raw = model.hf is not None and not model.in_compatibility_mode
-        weight, bias = weight_and_bias(tl.unembed, model.compute) if is_raw else (tl.W_U.T, tl.b_U)
+        weight, bias = self.model.weights.unembedding()
         rows = weight[ids].cpu().double()
         return rows, rows.new_zeros(len(ids)) if bias is None else bias[ids].cpu().double()

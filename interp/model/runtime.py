@@ -10,12 +10,14 @@ from jaxtyping import Float
 from torch import Tensor
 from transformer_lens.hook_points import HookPoint
 
-from interp.errors import UnsupportedError
-from interp.model.attach import hooked_modules, replaced, suspended
+from interp.errors import UnsupportedError, warn
+from interp.model.attach import has_backward_hooks, hooked_modules, replaced, suspended
+from interp.model.by_head import follow_switches
 from interp.model.experts import router_points
 from interp.model.fused import Splits
 from interp.model.kernels import linear_modules
 from interp.model.precision import Precision, as_dtype, at_least_float32, check_compute
+from interp.model.structure import Structure
 from interp.model.survey import Survey, probe_tokens
 from interp.model.weights import Weights
 
@@ -36,11 +38,18 @@ class Runtime:
         """Take note of what was done to `model.tl` since the last run: its mode, device, dtype or hook points."""
         with self.lock:
             self._refresh()
+        if torch.is_autocast_enabled(self.device.type):
+            warn(
+                "torch.autocast is on, so results are rounded with no record of it and no noise floor: turn it off, "
+                "and use ip.load(..., compute='bfloat16') for half-precision arithmetic."
+            )
 
     def _refresh(self) -> None:
         if self.tl.training or (self.hf is not None and self.hf.training):
             self.tl.eval()
             (self.hf or self.tl).eval()
+        if self.hf is not None:
+            Structure.of(self.tl).keep(self.tl)
         embedding = self.tl.W_E
         state = (
             self.in_compatibility_mode,
@@ -64,6 +73,8 @@ class Runtime:
         self.linear_modules = linear_modules(self.modules)
         self.can_widen = self.hf is not None and not self.in_compatibility_mode
         self._set_compute(torch.promote_types(self.dtype, self._precision.asked or torch.float32))
+        if self.can_widen:
+            follow_switches(self.tl, self._precision)
         self._splits: Splits = Splits.of(self.tl, self.modules, self._precision)
         self._splits.update(self.tl)
         self.weights = Weights(self.tl, self.points, self._precision)
@@ -107,6 +118,8 @@ class Runtime:
     def bare(self) -> Iterator[None]:
         """The model without the user's hooks and autoencoders, and in at least float32 where it can be."""
         with self.lock, suspended(self.modules), ExitStack() as stack:
+            if torch.is_autocast_enabled(self.device.type):
+                stack.enter_context(torch.autocast(self.device.type, enabled=False))
             for owner, key, point in self._displaced():
                 stack.enter_context(replaced(owner, "_modules", owner._modules | {key: point}))
             stack.callback(self._set_compute, self.compute)
@@ -126,7 +139,8 @@ class Runtime:
     @property
     def has_user_hooks(self) -> bool:
         with self.lock:
-            return bool(self._autoencoders or hooked_modules(self.modules) or self._displaced())
+            hooked = hooked_modules(self.modules) or has_backward_hooks(self.modules)
+            return bool(hooked or self._autoencoders or self._displaced())
 
     @property
     def in_compatibility_mode(self) -> bool:

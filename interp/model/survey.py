@@ -47,9 +47,24 @@ class Survey:
                 raise UnsupportedError(
                     "This model reads ahead, as an encoder does: interp needs a causal language model."
                 )
-            self.embedded = seen[0].get("resid_pre")
+            self.embedding_scale = self._embedding_scale(seen[0].get("resid_pre"))
             for layer in self.layers:
                 self._admit(layer, Laws(weights, layer, seen[layer], tokens.shape))
+
+    def _embedding_scale(self, stream: Tensor | None) -> float | None:
+        """The factor between the embeddings and the first block, or None if more than a factor lies between them."""
+        if stream is None:
+            return None
+        # The rows differ only in their last token, so a position's own embedding cancels.
+        given, found = (
+            (x[0] - x[1]).float().cpu() for x in (self.weights.embeddings(self.tokens[:, -1]), stream[:, -1])
+        )
+        if given.shape != found.shape:
+            return None
+        scale = float(found @ given / (given @ given))
+        if not agree(scale * given, found, self.dtype):
+            return None
+        return 1.0 if abs(scale - 1) < 1e-2 else scale
 
     def _admit(self, layer: int, laws: Laws) -> None:
         for site in (*SITES, SCORES):
@@ -107,7 +122,10 @@ class Survey:
 
         names = [(hook_name(point, layer), keep(point, layer)) for layer in layers for point in POINTS]
         hooks = [*edits, *(hook for hook in names if hook[0] in self.weights.points)]
-        with torch.no_grad(), self.bare(), attached(self.weights.points, hooks), ExitStack() as stack:
+        with torch.no_grad(), self.bare(), warnings.catch_warnings(), ExitStack() as stack:
+            # TransformerLens warns of hooks that can change nothing, which is what is being tried.
+            warnings.filterwarnings("ignore", "A hook on .* (returned a modified tensor|has no effect)")
+            stack.enter_context(attached(self.weights.points, hooks))
             for layer in layers:
                 block = self.weights.tl.blocks[layer]
                 stack.enter_context(replaced(block, "forward", _watched(block.forward, seen[layer])))
@@ -122,18 +140,23 @@ class Survey:
             noise = torch.randn(rows.shape, generator=torch.Generator().manual_seed(0))
             tap.set(index, (4 * noise).to(rows))
 
-        if site not in self._editable:
+        def reaches_output(layer: int) -> bool:
             hooks = site_hooks(self.weights, [(site, layer)], disturb)
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "A hook on .* returned a modified tensor")  # which is being tried
-                before, after = (self._observe([layer], one, stop_at_layer=layer + 1)[1][layer] for one in ([], hooks))
-            editable = False
+            before, after = (self._observe([layer], one, stop_at_layer=layer + 1)[1][layer] for one in ([], hooks))
             with suppress(KeyError):
-                editable = not torch.equal(before["resid_post"], after["resid_post"])
                 if site in ("attn_out", "mlp_out", "resid_mid", "head_out", "mlp_input"):
                     added = [after["attn_out"], after["mlp_out"]]
-                    editable &= addition_error(after["resid_pre"], added, after["resid_post"]) <= tolerance(self.dtype)
-            self._editable[site] = editable
+                    if not addition_error(after["resid_pre"], added, after["resid_post"]) <= tolerance(self.dtype):
+                        return False
+                return not torch.equal(before["resid_post"], after["resid_post"])
+            return False
+
+        if site not in self._editable:
+            # No edit shows in a layer whose weights the user has zeroed, so the middle and the last are tried too.
+            having = [one for one in self.layers if (site, one) in self.shapes]
+            self._editable[site] = any(
+                map(reaches_output, dict.fromkeys([layer, having[len(having) // 2], having[-1]]))
+            )
         return self._editable[site]
 
 

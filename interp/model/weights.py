@@ -14,7 +14,7 @@ from transformers.activations import ACT2FN
 from interp.errors import UnsupportedError
 from interp.model.attach import unwrapped
 from interp.model.precision import Precision
-from interp.model.projections import is_adapted, is_quantised, weight_and_bias
+from interp.model.projections import is_measured, is_quantised, weight_and_bias
 from interp.model.sites import hook_name
 
 Norm = Literal["before_attention", "after_attention", "before_mlp", "after_mlp"]
@@ -51,6 +51,27 @@ class Weights:
     @property
     def eps(self) -> float:
         return float(self.tl.cfg.eps)
+
+    @property
+    def is_raw(self) -> bool:
+        """Whether the transformers model's own modules hold the weights, and none has been folded."""
+        return hasattr(self.tl, "original_model") and not getattr(self.tl, "compatibility_mode", False)
+
+    def embeddings(self, ids: Int[Tensor, "..."]) -> Float[Tensor, "... d_model"]:
+        """What the embedding module gives, with any adapter or scale of its own, and past any hooks on it."""
+        if not self.is_raw:
+            table = self.tl.W_E.detach()
+            return table[ids.to(table.device)]
+        with self.precision.lock, torch.no_grad():
+            module = unwrapped(self.tl.original_model.get_input_embeddings())
+            return module.forward(ids).to(self.precision.compute)
+
+    def unembedding(self) -> tuple[Float[Tensor, "vocab d_model"], Float[Tensor, " vocab"] | None]:
+        """The weight and the bias, in the dtype in which they are held."""
+        if not self.is_raw:
+            return self.tl.W_U.detach().T, self.tl.b_U.detach()
+        with self.precision.lock:
+            return weight_and_bias(self.tl.original_model.get_output_embeddings(), self.precision.compute)
 
     def heads(self, layer: int) -> HeadWeights:
         w_o, b_o = self.output_projection(layer)
@@ -132,7 +153,7 @@ class Weights:
         try:
             attention = self.tl.blocks[layer].attn
             module = getattr(getattr(attention, name.lower(), None), "original_component", attention)
-            if is_adapted(unwrapped(module)) or is_quantised(unwrapped(module)):
+            if is_measured(unwrapped(module)) or is_quantised(unwrapped(module)):
                 with self.precision.lock:
                     weight, bias = weight_and_bias(module, self.precision.compute)
                 layout = "model (head d) -> head d model" if name == "O" else "(head d) model -> head model d"

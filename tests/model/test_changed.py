@@ -1,0 +1,142 @@
+"""What a user does to a model after loading it is followed, or refused."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+from safetensors.torch import load_file, save_file
+
+import interp as ip
+from tests import oracle, tiny
+from tests.model import others
+from tests.model.test_precision import CLOSE, TEXTS, expected_logps, logps, rounded
+
+
+@pytest.fixture
+def plain_engine():
+    """Spares a fresh model the comparison of the two engines."""
+    with ip.options(engine="plain"):
+        yield
+
+
+def load(source, **options):
+    return ip.load(source, tokenizer=tiny.tokenizer(), **options)
+
+
+def with_lora(base, targets, **options):
+    peft = pytest.importorskip("peft")
+    return peft.get_peft_model(base, peft.LoraConfig(target_modules=targets, init_lora_weights=False, **options)).eval()
+
+
+@torch.no_grad()
+@pytest.mark.usefixtures("plain_engine")
+def test_embeddings_and_attribution_follow_the_weights():
+    model, plain = load(tiny.plain("gemma1")), tiny.plain("gemma1")
+    ip.attribute(model, TEXTS[1], target=" the")
+    for one in (model.hf, plain):
+        one.lm_head.weight.mul_(2)  # which is also the embedding
+    torch.testing.assert_close(model.embed([3, -1]), plain.get_input_embeddings()(torch.tensor([3, 511])))
+    found, expected = (ip.attribute(one, TEXTS[1], target=" the") for one in (model, load(plain)))
+    np.testing.assert_allclose(found.to_array(), expected.to_array(), **CLOSE)
+    model.hf.lm_head = head = torch.nn.Linear(32, tiny.VOCABULARY)
+    torch.testing.assert_close(model.unembedding, head.weight.T)
+
+
+@pytest.mark.usefixtures("plain_engine")
+def test_a_zeroed_layer_does_not_stop_edits_of_the_others():
+    model, plain = load(tiny.plain("llama2")), tiny.plain("llama2")
+    for one in (model.hf, plain):
+        one.model.layers[0].mlp.down_proj.weight.data.zero_()
+    found = ip.run(model, TEXTS, target=" Paris", edits=ip.ablate("neuron", layers=[0, 1])).logp
+    with oracle.hooked(plain, "neuron", 1, torch.zeros_like):
+        np.testing.assert_allclose(found, expected_logps(model, plain), **CLOSE)
+
+
+def test_a_switch_to_sdpa_changes_no_result():
+    model = load(tiny.plain("mistral"))
+    before = logps(model)
+    model.hf.set_attn_implementation("sdpa")
+    np.testing.assert_allclose(logps(model), before, **CLOSE)
+
+
+@pytest.mark.parametrize(
+    ("family", "targets"), [("llama3", None), ("llama3", ["q_proj", "o_proj"]), ("gpt2", ["c_attn"])]
+)
+def test_the_switches_for_each_head_keep_adapters_and_float32_arithmetic(family, targets):
+    if targets:
+        plain = copy.deepcopy(lora := with_lora(tiny.plain(family), targets)).merge_and_unload()
+        model = load(lora)
+    else:
+        plain, model = rounded(family), load(rounded(family), dtype="bfloat16")
+    model.tl.set_use_attn_result(True)
+    model.tl.set_use_split_qkv_input(True)
+    tokens = model.tokens(TEXTS[0])
+    torch.testing.assert_close(model.tl(tokens), plain(tokens).logits, **CLOSE)
+    if targets:
+        lora.unload()
+        with pytest.raises(ip.UnsupportedError, match="unloaded after loading"):
+            logps(model)
+
+
+def test_a_module_that_would_be_ignored_is_refused():
+    model = load(others.plain("phi3"))
+    block = model.hf.model.layers[1]
+    for owner, name in ((block.self_attn, "o_proj"), (block.mlp, "down_proj")):
+        old = owner.original_component._modules[name]
+        setattr(owner, name, torch.nn.Identity())
+        with pytest.raises(ip.UnsupportedError, match=f"{name} of layer 1 was replaced"):
+            logps(model)
+        setattr(owner, name, old)
+    del model.hf.model.layers[1]
+    with pytest.raises(ip.UnsupportedError, match="added or removed"):
+        logps(model)
+
+
+def test_a_backward_hook_sees_the_positions_of_a_prompt():
+    model, reads = tiny.model(), {"x": ip.Where("resid_post", layers=0, at="each")}
+
+    def gradient():
+        return ip.measure(model, TEXTS, reads=reads, target=" the", gradients=True).x_grad.values
+
+    def without_second(grad, hook):
+        return (grad.index_fill(1, torch.tensor([1]), 0),)
+
+    expected = gradient()
+    expected[:, :, 1] = 0
+    with model.tl.hooks(bwd_hooks=[("blocks.1.hook_resid_pre", without_second)]):
+        np.testing.assert_allclose(gradient(), expected, **CLOSE)
+    assert not model.has_user_hooks
+
+
+def test_autocast_gets_a_warning_and_costs_no_site():
+    plain = tiny.plain("llama3")
+    model = load(plain)
+    with torch.autocast("cpu"), pytest.warns(ip.InterpWarning, match="autocast"):
+        again = load(plain)
+    assert again.sites == model.sites
+
+
+def test_weights_are_what_an_adapted_embedding_or_a_scaled_projection_applies():
+    class Tripled(torch.nn.Linear):
+        def forward(self, x):
+            return 3 * super().forward(x)
+
+    lora = with_lora(tiny.plain("llama2"), ["embed_tokens"])
+    merged = copy.deepcopy(lora).merge_and_unload()
+    lora.get_base_model().model.layers[1].self_attn.v_proj.__class__ = Tripled
+    model = load(lora)
+    torch.testing.assert_close(model.embed(), merged.get_input_embeddings().weight.detach(), **CLOSE)
+    torch.testing.assert_close(model.head_weights(1).W_V, 3 * tiny.model("llama2").head_weights(1).W_V)
+
+
+def test_an_adapter_that_would_not_act_is_refused(tmp_path):
+    with pytest.raises(ip.UnsupportedError, match="activated LoRA"):
+        load(with_lora(tiny.plain("llama2"), ["v_proj"], alora_invocation_tokens=[5], task_type="CAUSAL_LM"))
+    tiny.plain("llama2").save_pretrained(tmp_path / "base")
+    with_lora(hf.AutoModelForCausalLM.from_pretrained(tmp_path / "base"), ["v_proj"]).save_pretrained(tmp_path / "lora")
+    file = tmp_path / "lora" / "adapter_model.safetensors"
+    save_file({name.replace("layers", "language_model.layers"): one for name, one in load_file(file).items()}, file)
+    with pytest.raises(ip.InterpError, match="lacks weights"):
+        load(tmp_path / "lora")

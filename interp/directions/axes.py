@@ -68,6 +68,13 @@ def check_not_dataset(direction: Any) -> None:
         raise InterpError("A direction is one array, not a whole result: for a probe's, give fitted['direction'].")
 
 
+def has_chosen_units(array: xr.DataArray) -> bool:
+    """Whether its `unit` labels pick among a site's units, as after `units=`, `.sel` or sorting."""
+    if "unit" not in array.indexes or array["unit"].dtype.kind not in "iu":
+        return False
+    return "units" in settings_of(array) or not np.array_equal(array["unit"], np.arange(array.sizes["unit"]))
+
+
 def own_lengths(every: Sequence[Axes]) -> xr.DataArray:
     """`(layer, [head])`: the direction's length, and NaN for a head that is not edited."""
     lengths = np.full((len(every), 1 + max(max(axes.heads or [0]) for axes in every)), np.nan)
@@ -107,7 +114,7 @@ def _on_grid(model: Model, direction: Any, layer: int, shape: tuple[int, ...]) -
                 f"A direction here has the dimensions {dims} and maybe layer, not {direction.dims}: use .sel."
             )
         sizes = {dim: size for dim, size in zip(dims, shape, strict=True) if dim in direction.coords}
-        if "units" not in settings_of(direction):  # too few are then a sign of another model or site
+        if not has_chosen_units(direction):  # too few are then a sign of another model or site
             sizes.pop("unit", None)
         if all(direction[dim].max() < size for dim, size in sizes.items()):
             direction = direction.reindex({dim: range(size) for dim, size in sizes.items()})

@@ -10,7 +10,7 @@ import xarray as xr
 from jaxtyping import Float
 from scipy.sparse.linalg import svds
 
-from interp.errors import InterpError, check_choice, check_count
+from interp.errors import InterpError, check_choice, check_count, warn
 from interp.experiments import Edits, Folder, Inputs, capture, origin_of
 from interp.model import Examples, Model
 from interp.model.derived import AnySite
@@ -68,6 +68,8 @@ def direction(
     if method == "pca" and n_positive != n_negative:
         raise InterpError(f"method='pca' takes pairs, but there are {n_positive} and {n_negative} prompts.")
     group_of = _groups(groups, *sides.values())
+    if groups is None:
+        _warn_of_repeats(group_of, *sides.values())
     first, second = (
         capture(model, side, site, edits=edits, folder=folder and Path(folder) / name, **where)  # type: ignore[call-overload]
         for name, side in sides.items()
@@ -131,6 +133,16 @@ def _groups(groups: Any, positive: Inputs, negative: Inputs) -> Ints:
     if paired and np.shape(groups) == (n // 2,):
         groups = [*groups, *groups]
     return as_groups(groups, n)
+
+
+def _warn_of_repeats(groups: Ints, positive: Inputs, negative: Inputs) -> None:
+    """Copies of a prompt that can fall in both halves make those agree."""
+    prompts = [(side, one.ids.tobytes()) for side, own in enumerate((positive, negative)) for one in own.examples]
+    if repeats := len(set(zip(prompts, groups, strict=True))) - len(set(prompts)):
+        warn(
+            f"{repeats} of {len(prompts)} prompts repeat another of their side, which makes the stability too high: "
+            "pass groups=."
+        )
 
 
 def _splits(labels: Bools, controls: Bools, groups: Ints, rng: np.random.Generator, *, paired: bool) -> list[Signs]:

@@ -16,6 +16,7 @@ from interp.model import Model
 from interp.prompts import Prompts, Tokens
 from interp.prompts.encoding import encode, encode_continuation
 from interp.prompts.spans import check_text
+from interp.prompts.tokens import Ints, anchor_list
 from interp.stats import Bools
 
 _TEXTS_AT_ONCE = 32
@@ -41,7 +42,7 @@ def windows(model: Model, texts: Any, at: Any, size: int, overlap: int) -> Itera
     """
     for example, whole in _encoded(model, texts):
         has_bos, wanted = whole.ids[0] == model.bos_id, np.zeros(len(whole), dtype=bool)
-        wanted[whole.at(at)] = True
+        wanted[_positions(whole, at, model.n_ctx)] = True
         wanted[0] &= not has_bos
         for first in (0, *range(size, len(whole), size - overlap - 1)):
             start = first and first - overlap - 1
@@ -63,6 +64,17 @@ def batches(stream: Iterable[Window], tokens: int) -> Iterator[list[Window]]:
             batch, held = [], 0
     if batch:
         yield batch
+
+
+def _positions(text: Tokens, at: Any, longest: int) -> Ints:
+    """None in a text that is merely too short for `at`, as a line of one token is for "all[1:]"."""
+    try:
+        return text.at(at)
+    except InterpError:
+        if len(anchors := anchor_list(at)) > 1:
+            return np.concatenate([_positions(text, one, longest) for one in anchors])
+    longer = replace(text, ids=np.resize(text.ids, max(len(text), longest)))
+    return longer.at(at)[:0]  # which raises if the cause was another
 
 
 def _encoded(model: Model, texts: Any) -> Iterator[tuple[int, Tokens]]:

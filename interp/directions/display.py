@@ -25,14 +25,15 @@ class TopExamples(xr.Dataset):
 
     def to_dataframe(self, dim_order: Sequence[Hashable] | None = None) -> pd.DataFrame:
         """A row for each top example: its `example`, `position`, `activation`, `token`, and the `context` around it."""
-        if not _is_whole(self):
+        if not _has_examples(self):
             return super().to_dataframe(dim_order)
         columns = {name: self[name].variable for name in ("example", "position", "activation")}
         columns |= {"token": self["token"].sel(offset=0).variable, "context": self["token"].sum("offset").variable}
-        return xr.Dataset(columns, {dim: self[dim].values for dim in self["example"].dims}).to_dataframe(dim_order)
+        table = xr.Dataset(columns, {dim: self[dim].values for dim in self["example"].dims})
+        return (table if table.dims else table.expand_dims("rank")).to_dataframe(dim_order)
 
     def _repr_html_(self) -> str:
-        if not _is_whole(self):
+        if not _has_examples(self):
             return super()._repr_html_()
         if self.sizes.get("unit", 1) <= _SHOWN:
             return show_examples(self).html
@@ -47,8 +48,8 @@ def show_examples(result: xr.Dataset) -> Tables:
 
     It serves for a result that was saved, too.
     """
-    if not isinstance(result, xr.Dataset) or not _is_whole(result):
-        raise InterpError("show_examples takes a result of top_examples, with its ranks and all its variables.")
+    if not isinstance(result, xr.Dataset) or not _has_examples(result):
+        raise InterpError("show_examples takes a result of top_examples, with all its variables and the offset 0.")
     settings = settings_of(result)
     place = f"{settings['site']} in layer {settings['layer']}"
     place += "" if settings["head"] is None else f", head {settings['head']}"
@@ -61,8 +62,9 @@ def show_examples(result: xr.Dataset) -> Tables:
                 {label: ", ".join(f"“{visible(token)}”" for token in one[name].values.tolist())} if name in one else {}
             )
         sections = {f"{'Largest' if settings['largest'] else 'Smallest'} (activation, text:position)": _lines(one, "")}
-        for share in one["quantile"].values if "quantile" in one.dims else ():
-            sections[f"Near quantile {share:g}"] = _lines(one.sel(quantile=share), "control_")
+        for share in np.ravel(one["quantile"]) if "control_example" in one and "quantile" in one.coords else ():
+            near = one.sel(quantile=share) if "quantile" in one.dims else one
+            sections[f"Near quantile {share:g}"] = _lines(near, "control_")
         name = f"norm of head {int(one['unit'])}" if settings["whole_heads"] else f"unit {int(one['unit'])}"
         tables.append(line_table(f"{place}, {name}", notes, sections))
     return Tables(f"Top examples of {place}", tables)
@@ -116,7 +118,8 @@ def context_texts(ids: Int[np.ndarray, "... offset"], marked: int, tokenizer: An
 def _lines(one: xr.Dataset, prefix: str) -> list[Line]:
     """A line for each example at which the unit is not zero."""
     names = ("example", "position", "activation", "token", "token_activation")
-    parts: Any = zip(*(one[prefix + name].values for name in names), strict=True)
+    columns = [one[prefix + name].values for name in names]
+    parts: Any = zip(*columns, strict=True) if columns[0].ndim else [columns]
     marked = one["offset"].values.tolist().index(0)
     return [
         Line(f"{activation:.3g}  {example}:{position}", tokens, values, marked)
@@ -125,6 +128,6 @@ def _lines(one: xr.Dataset, prefix: str) -> list[Line]:
     ]
 
 
-def _is_whole(result: xr.Dataset) -> bool:
+def _has_examples(result: xr.Dataset) -> bool:
     names = {"example", "position", "activation", "token", "token_activation", "density"}
-    return names <= set(result) and {"rank", "offset"} <= set(result.dims) and "settings" in result.attrs
+    return names <= set(result) and 0 in result.indexes.get("offset", ()) and "settings" in result.attrs

@@ -7,15 +7,17 @@ from typing import Any, cast
 import numpy as np
 import xarray as xr
 
-from interp.errors import InterpError, check_choice, check_count
+from interp.directions.axes import has_chosen_units
+from interp.directions.probe_inputs import checksums, column, groups_of, probe_activations, warn_of_repeats
+from interp.errors import InterpError, check_count
 from interp.experiments import Folder, with_table
 from interp.results import open_result, settings_of, stamp
 from interp.results.attrs import same_model
 from interp.runs.tasks import divided
 from interp.stats import DEFAULT_C, CrossFit, check_strength, grouped_folds, interval_variables, shuffles, widened
-from interp.stats.examples import Ints, as_groups
+from interp.stats.examples import Ints
 from interp.stats.folds import CROSS_FIT_VARIANCE
-from interp.stats.inputs import as_activations, column_of, table_of
+from interp.stats.inputs import table_of
 from interp.stats.predicted import Kind, Predicted
 
 _COPIES_IN_A_FIT = 6  # of a layer's float32 activations: themselves, a training set, and two of that in float64
@@ -30,7 +32,7 @@ class FittedProbe(xr.Dataset):
 
     def predict(self, activations: Any) -> xr.DataArray:
         """For each example and cell: the probability of the second class, or of each `class`, or the number."""
-        outputs = self._outputs(_activations(activations))
+        outputs = self._outputs(probe_activations(activations))
         return outputs.copy(data=self._predicted.probability(outputs.values)).rename("prediction")
 
     def score(self, activations: Any, labels: Any, *, groups: Any = None, seed: int = 0) -> xr.Dataset:
@@ -39,8 +41,10 @@ class FittedProbe(xr.Dataset):
         fitted.score(ip.capture(model, negated, "resid_post"), "label")
         """
         check_count("seed", seed, 0)
-        given, predicted = _activations(activations), self._predicted
-        y, group_of = predicted.labels(_column(given, labels, "labels")), _groups(given, groups)
+        given, predicted = probe_activations(activations), self._predicted
+        y, group_of = predicted.labels(column(given, labels, "labels")), groups_of(given, groups)
+        if predicted.classes is None and not np.ptp(y):
+            raise InterpError(f"Every label is {y[0]:g}, so there is no variance to explain: use .predict.")
         outputs, null = self._outputs(given), shuffles(y, None, 1, np.random.default_rng([seed, 1]))[0]
         found = _scores(predicted, {"": (outputs, y), "control_": (outputs, null)}, group_of, None, seed)
         found["prediction"] = outputs.copy(data=predicted.probability(outputs.values))
@@ -66,7 +70,7 @@ class FittedProbe(xr.Dataset):
                 f"This probe reads {own['site']} of {self.attrs['model']}, but these activations are of another site "
                 "or of other weights: capture the same."
             )
-        if "units" not in own and given.sizes["unit"] != weights.sizes["unit"]:
+        if not has_chosen_units(weights) and given.sizes["unit"] != weights.sizes["unit"]:
             raise InterpError(f"This probe reads {weights.sizes['unit']} units, not {given.sizes['unit']}.")
         for dim in ("layer", "head", "anchor", "position", "unit"):
             if dim in weights.coords and (dim in given.dims or (dim in given.coords and dim != "anchor")):
@@ -116,8 +120,8 @@ def probe(
     check_strength(c)
     check_count("folds", folds, 2)
     check_count("seed", seed, 0)
-    given = _activations(activations)
-    values, group_of = _column(given, labels, "labels"), _groups(given, groups)
+    given = probe_activations(activations)
+    values, group_of = column(given, labels, "labels"), groups_of(given, groups)
     predicted = Predicted.of(values, kind)
     y = predicted.labels(values)
     fold_of = _folds(predicted, y, group_of, folds, seed)
@@ -137,11 +141,13 @@ def probe(
                     found[name][cell] = CrossFit(x, wanted, fold_of, c, fit=predicted.fit).logit(x).T
                 whole = predicted.fit(x, y, c)
                 found["direction"][cell][..., present], found["bias"][cell] = whole.weight.T, whole.bias
-        return found
+        return found | {"checksum": checksums(layer)}
 
     rows = range(given.shape[1] if cells else 1)
     task_bytes = _COPIES_IN_A_FIT * given.nbytes // len(rows)
     parts = divided(fit, rows, stage="probe", folder=folder, settings={}, task_bytes=task_bytes)
+    if groups is None:
+        warn_of_repeats(np.stack([part["checksum"] for part in parts]), group_of)
 
     def stacked(name: str, *last: str) -> xr.DataArray:
         joined = np.stack([part[name] for part in parts]) if cells else parts[0][name]
@@ -168,34 +174,6 @@ def open_probe(path: str | os.PathLike[str]) -> FittedProbe:
     if not isinstance(stored, xr.Dataset) or stored.attrs.get("kind") != "probe" or "direction" not in stored:
         raise InterpError(f"{path} holds no fitted probe: read it with ip.open_result.")
     return FittedProbe(stored.data_vars, stored.coords, stored.attrs)
-
-
-def _activations(given: Any) -> xr.DataArray:
-    """`(example, ..., unit)`, with a coordinate on each dimension."""
-    if isinstance(given, xr.Dataset):
-        raise InterpError(f"A probe reads one site: choose a variable of this result, from {list(map(str, given))}.")
-    if not isinstance(given, xr.DataArray):
-        return as_activations(given).squeeze("layer", drop=True) if np.ndim(given) == 2 else as_activations(given)
-    if not {"example", "unit"} <= set(given.dims) or not given.size or given.dtype.kind not in "biuf":
-        raise InterpError(f"The activations must be numbers by example and unit, but are {dict(given.sizes)}.")
-    if given.dims[0] != "example" or given.dims[-1] != "unit":
-        given = given.transpose("example", ..., "unit")
-    return given.assign_coords({dim: np.arange(size) for dim, size in given.sizes.items() if dim not in given.coords})
-
-
-def _column(given: xr.DataArray, values: Any, what: str) -> list[Any]:
-    if isinstance(values, str):
-        table = table_of(given)
-        check_choice("column", values, map(str, table))
-        values = table[values]
-    return column_of(values, given.sizes["example"], what)
-
-
-def _groups(given: xr.DataArray, groups: Any) -> Ints:
-    if groups is None and len(np.unique(given.coords.get("from_example", 0))) > 1:
-        groups = "from_example"  # the draws of one prompt
-    keys = None if groups is None else np.array(_column(given, groups, "groups"), dtype=object)
-    return as_groups(keys, given.sizes["example"])
 
 
 def _folds(predicted: Predicted, labels: np.ndarray, groups: Ints, count: int, seed: int) -> Ints:

@@ -100,7 +100,11 @@ def _of_autoencoders(
 
 def _of_directions(given: Any, site: str | None, layers: Any, name: str) -> DerivedSite:
     check_not_dataset(given)
-    if isinstance(given, xr.DataArray):
+    if isinstance(given, list | tuple):
+        given = [_in_sites_order(one) if isinstance(one, xr.DataArray) else one for one in given]
+    elif isinstance(given, Mapping):
+        given = {key: _in_sites_order(one) if isinstance(one, xr.DataArray) else one for key, one in given.items()}
+    elif isinstance(given, xr.DataArray):
         site = site or settings_of(given).get("site")
         if layers is None and "layer" in given.coords:
             layers = given["layer"].values
@@ -170,7 +174,10 @@ def _projections(x: Float[Tensor, "token ..."], rows: Float[Tensor, "head direct
     by_head = x if x.ndim == 3 else x[:, None]
     if by_head.shape[1:] != (len(rows), rows.shape[2]):
         shape = (len(rows), rows.shape[2])[-(x.ndim - 1) :]
-        raise InterpError(f"Each direction has the shape {shape}, but a token's activations have {tuple(x.shape[1:])}.")
+        raise InterpError(
+            f"Each direction has the shape {shape}, but a token's activations have {tuple(x.shape[1:])}: "
+            "give directions of the whole site, found without heads= or units=."
+        )
     found = torch.einsum("thu,hdu->thd", by_head, rows.to(x.device))
     return found if x.ndim == 3 else found[:, 0]
 

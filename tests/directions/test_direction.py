@@ -50,7 +50,9 @@ def test_stability_tells_a_real_difference_from_none(method):
 def test_copies_of_a_prompt_are_not_stable_once_they_are_grouped():
     copies = np.repeat(np.arange(6), 8)
     sides = [prompts(" Rome", 6, seed)[copies] for seed in (1, 2)]
-    loose, grouped = (ip.direction(tiny.model(), *sides, layers=0, groups=groups) for groups in (None, copies))
+    with pytest.warns(ip.InterpWarning, match="84 of 96 prompts repeat") as warned:
+        loose, grouped = (ip.direction(tiny.model(), *sides, layers=0, groups=groups) for groups in (None, copies))
+    assert len(warned) == 1
     assert loose["stability"] > 0.6 > grouped["stability"] + 0.3
 
 

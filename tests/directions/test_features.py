@@ -335,3 +335,13 @@ def test_copying_some_directions_of_some_heads_leaves_the_others():
     for source in (PROMPTS[1], wanted):
         found = ip.capture(model, PROMPTS[0], site, edits=ip.replace(site, source, **where))
         np.testing.assert_allclose(found, own, atol=1e-4)
+
+
+def test_labelled_directions_in_a_list_or_a_dict_are_read_by_their_labels():
+    vector = xr.DataArray(np.random.default_rng(0).normal(size=32), {"unit": range(32)})
+    plain = ip.capture(tiny.model(), "The cat", "resid_post", layers=1).values @ (
+        vector.values / np.linalg.norm(vector)
+    )
+    for given in ([vector[::-1]], {1: vector[::-1]}):
+        found = ip.capture(tiny.model(), "The cat", ip.features(given, "resid_post", layers=1))
+        np.testing.assert_allclose(found[..., 0], plain, atol=1e-5)

@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pytest
 import xarray as xr
@@ -172,3 +174,35 @@ def test_a_perfect_score_on_few_groups_has_the_exact_binomial_interval():
     fitted, exact = ip.probe(x, labels, groups=np.arange(24) // 2, folds=2), binomtest(12, 12).proportion_ci().low
     np.testing.assert_allclose(fitted[["auroc_low", "accuracy_low", "auroc_high"]].to_dataarray(), [exact, exact, 1])
     np.testing.assert_allclose(fitted.score(x, 1 - labels)["auroc_high"], 1 - exact)
+
+
+def test_labels_follow_their_examples_when_the_activations_are_reordered():
+    activations, signal = planted(n=40)
+    activations = activations.assign_coords(example=range(40), label=("example", signal > 0)).sel(
+        layer=7, anchor="subject"
+    )
+    backwards = activations[::-1]
+    fitted = ip.probe(backwards, activations["label"], groups=activations["subject"])
+    xr.testing.assert_identical(fitted, ip.probe(backwards, "label", groups="subject"))
+    with pytest.warns(ip.InterpWarning, match="taken in its own order"):
+        fitted.score(backwards, activations["label"].to_series())
+
+
+def test_copies_of_an_example_warn_unless_they_are_grouped():
+    noise, copies = np.random.default_rng(0).normal(size=(10, 30)), np.arange(10).repeat(3)
+    with pytest.warns(ip.InterpWarning, match="20 of 30 examples repeat"):
+        assert ip.probe(noise[copies], copies % 2, folds=2)["auroc"] > 0.9
+    with warnings.catch_warnings(action="error"):
+        assert ip.probe(noise[copies], copies % 2, folds=2, groups=[("a", one) for one in copies])["auroc"] < 0.9
+        ip.probe(noise[:, :1].clip(0), np.arange(10) % 2, folds=2)  # a feature that is often zero
+
+
+def test_a_probe_of_selected_units_finds_them_in_a_whole_capture():
+    activations, signal = planted(n=30)
+    whole = activations.assign_coords(unit=range(6)).sel(layer=7, anchor="subject")
+    fitted = ip.probe(whole.sel(unit=[4, 0]), signal)
+    np.testing.assert_allclose(
+        fitted.predict(whole), whole.values[:, [4, 0]] @ fitted["direction"].values + fitted["bias"].item()
+    )
+    with pytest.raises(ip.InterpError, match="no variance"):
+        fitted.score(whole, np.ones(30))

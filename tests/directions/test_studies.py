@@ -212,3 +212,14 @@ def test_columns_of_the_table_do_not_pass_for_the_studys_own_dimensions():
     study = ip.projection_study(tiny.model(), prompts, VECTOR, **options, **SCORE)
     assert "Direction" in ip.show_replies(study).html
     assert [label.get_text() for label in ip.plot(study).axes[0].get_xticklabels()] == ["3 layers together"]
+
+
+def test_a_labelled_direction_is_read_by_its_units_in_any_order():
+    labelled, largest = xr.DataArray(VECTOR, {"unit": range(32)}), np.argsort(-abs(VECTOR))
+    options = {"site": "resid_post", "layers": 0, "controls": [labelled[largest[:4]]], **SCORE, **BARE}
+    found = ip.projection_study(tiny.model(), PROMPTS, labelled[largest], **options)
+    sparse = np.where(np.isin(range(32), largest[:4]), VECTOR, 0)
+    for name, vector in (("logit_diff", VECTOR), ("control_logit_diff", sparse)):
+        edit = ip.project_out("resid_post", vector, layers=0, at="all")
+        expected = ip.run(tiny.model(), PROMPTS, edits=edit, **SCORE)["logit_diff"]
+        np.testing.assert_allclose(found[name].squeeze(), expected, atol=1e-5)

@@ -211,7 +211,7 @@ def test_the_view_has_a_line_an_example_and_text_stays_text():
     assert (
         html.count("<tr><td") == 4 + 3 and "&lt;" in html and "↵" in html and "<s>" not in html and "Promotes" in html
     )
-    assert "xr-wrap" in found.isel(rank=0)._repr_html_()
+    assert found.isel(rank=0)._repr_html_().count("<tr><td") == 1 + 3
 
 
 @pytest.mark.parametrize(
@@ -239,3 +239,17 @@ def test_a_top_of_first_tokens_warns(monkeypatch):
     first = ip.features(model.embed(model.encode("The")[0].ids[:1]), "resid_pre", layers=0)
     with pytest.warns(ip.InterpWarning, match=r"at='all\[1:\]'"):
         ip.top_examples(model, ["The cat", "The dog"], first, k=2)
+
+
+@pytest.mark.parametrize(("at", "expected"), [("all[2:]", {(1, 2)}), (2, {(1, 2)}), (["last", 2], {(0, 1), (1, 2)})])
+def test_a_text_that_is_too_short_for_the_anchor_is_passed_over(at, expected):
+    found = ip.top_examples(tiny.model(), ["The", "The cat"], "neuron", layer=0, unit=0, at=at, samples=0)
+    assert set(zip(found["example"].values, found["position"].values, strict=True)) == expected
+
+
+def test_any_selection_is_listed_and_shown():
+    found = ip.top_examples(tiny.model(), tiny.CORPUS[:2], "neuron", layer=0, unit=[0, 1], k=3)
+    assert found.isel(rank=0).to_dataframe()["activation"].tolist() == found["activation"][:, 0].values.tolist()
+    one = found.isel(unit=0, rank=0, quantile=0, sample=0)
+    assert len(one.to_dataframe()) == 1 and "Near quantile 0.99" in one._repr_html_()
+    assert "xr-wrap" in found.sel(offset=[1, 2])._repr_html_()

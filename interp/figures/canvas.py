@@ -2,6 +2,7 @@
 
 import contextvars
 import math
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,7 +14,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colorbar import Colorbar
 from matplotlib.figure import Figure, FigureBase
+from matplotlib.layout_engine import TightLayoutEngine
 from matplotlib.legend import Legend
+from matplotlib.text import Text
 
 from interp.errors import InterpError
 from interp.figures.screen import new_figure
@@ -24,6 +27,8 @@ _NARROWEST = 0.7  # of its usual width: panels that would be narrower are stacke
 _FLATTEST = 0.85  # of its usual height: a narrow panel needs the height for text that wraps
 _TALLEST = 8.0  # inches, which leave a page room for the headline and a caption
 _MOST_SQUEEZED = 0.6  # of the height of stacked panels, so that they come nearer to fitting on that page
+_BEYOND = {(False, False): "neither", (True, False): "min", (False, True): "max", (True, True): "both"}
+_drawn_in: weakref.WeakSet[Axes] = weakref.WeakSet()  # the user's axes whose title is by now ours
 
 
 class Canvas:
@@ -36,6 +41,16 @@ class Canvas:
         self.grid = grid
         self.colorbars: list[Colorbar] = []
         self.key: list[Legend] = []  # the legends and notes that are of all panels
+        # What the user had written here before, which stays as it is.
+        before = [one for part in ([host] if whole else grid.flat) for one in part.findobj()]
+        self.users_texts = {one for one in before if isinstance(one, Text) and one.get_text()}
+        self.users_words = {one.get_text() for one in self.users_texts} | {str(one.get_label()) for one in before}
+        self.users_titles = {
+            ax: [(text, text.get_text(), text.get_fontproperties().copy()) for text in titles(ax)]
+            for ax in grid.flat
+            if ax not in _drawn_in and any(text.get_text() for text in titles(ax))
+        }
+        _drawn_in.update(grid.flat)
 
     def __getattr__(self, name: str) -> Any:
         if name == "host" or name.startswith("_"):  # pickle asks before there is a host
@@ -72,8 +87,16 @@ class Canvas:
         if self.may_heighten:
             self.host.set_figheight(height)
 
-    def colorbar(self, *arguments: Any, **options: Any) -> Colorbar:
-        self.colorbars.append(self.host.colorbar(*arguments, **options))
+    def colorbar(self, image: Any, *, ax: Any, **options: Any) -> Colorbar:
+        """The scale of the images in `ax`, one Axes or several. An end beyond which a cell lies is an arrow."""
+        axes = list(np.ravel(ax))
+        if limits := requested().clim:
+            cells = np.ma.concatenate([one.get_array().ravel() for panel in axes for one in panel.images])
+            options["extend"] = _BEYOND[bool(cells.min() < limits[0]), bool(cells.max() > limits[1])]
+        # Only a bar that belongs to one Axes keeps its place under `tight_layout`.
+        is_tight = isinstance(self.root.get_layout_engine(), TightLayoutEngine)
+        beside = axes[-1] if is_tight or (len(axes) == 1 and not self.root.get_constrained_layout()) else axes
+        self.colorbars.append(self.host.colorbar(image, ax=beside, **options))
         return self.colorbars[-1]
 
     def legend(self, *entries: Any, loc: str, **options: Any) -> Legend:
@@ -151,6 +174,11 @@ def drawing(request: Request) -> Iterator[Request]:
         raise
     finally:
         _request.reset(token)
+
+
+def titles(ax: Any) -> list[Text]:
+    """The title in the centre, and those at the left and the right."""
+    return [ax.title, ax._left_title, ax._right_title]
 
 
 def requested() -> Request:

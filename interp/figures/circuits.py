@@ -8,7 +8,9 @@ from matplotlib.figure import Figure
 
 from interp.circuits.rows import ENDS, mean_over_examples
 from interp.errors import InterpError, check_choice, check_count, check_indices
+from interp.figures.canvas import requested
 from interp.figures.circuit_graph import top_graph
+from interp.figures.colours import inks
 from interp.figures.registry import figure
 from interp.figures.style import BLUE, GREY, PALETTE, RED, curve, layer_axis, model_name, panels
 from interp.results import settings_of
@@ -66,10 +68,11 @@ def tokens(results: list[xr.Dataset], *, example: int = 0) -> Figure:
     drawn, axes = panels(1, len(results), size=(2.2 + 0.72 * columns, 1.3 + 0.21 * rows))
     for ax, result, table in zip(axes[0], results, tables, strict=True):
         p, dim = np.exp(table["top_logp"].values), str(table["top_logp"].dims[1])
-        image = ax.imshow(p, cmap="Blues", vmin=0, vmax=1, aspect="auto", origin="lower")
+        image = ax.imshow(p, cmap="Blues", clim=requested().clim or (0, 1), aspect="auto", origin="lower")
+        ink = inks(image)
         for (row, column), token in np.ndenumerate(table["top_token"].values):
             text = _shown(token)
-            ax.text(column, row, text, ha="center", va="center", size=7, color="white" if p[row, column] > 0.6 else "k")
+            ax.text(column, row, text, ha="center", va="center", size=7, color=str(ink[row, column]))
         ax.set_xticks(range(p.shape[1]), [_shown(str(label)) for label in table.get("token", table[dim]).values])
         ax.set_yticks(range(p.shape[0]), map(str, table["layer"].values))
         xlabel = "Rank" if dim == "top" else dim.capitalize()

@@ -8,9 +8,10 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 from interp.errors import InterpError, check_choice
+from interp.figures.colours import diverging
 from interp.figures.neurons_checks import transfer_cells
 from interp.figures.registry import figure
-from interp.figures.style import BLUE, DIVERGING, GREY, PALETTE, curve, heading, model_name, panels, with_interval
+from interp.figures.style import BLUE, GREY, PALETTE, curve, heading, model_name, panels, with_interval
 from interp.stats import probability_bins
 from interp.truth import detector_table
 
@@ -109,7 +110,7 @@ def grid(results: list[xr.Dataset]) -> Figure:
     drawn, axes = panels(len(results), 2, size=(4.8, 1.3 + 0.32 * most), sharey="row", width_ratios=(2, 1))
     for (cells, best), result in zip(axes, (one.sortby("layer") for one in results), strict=True):
         rows, layers = np.arange(result.sizes["anchor"]), result["layer"].values
-        image = cells.imshow(result["auroc"], cmap=DIVERGING, vmin=0, vmax=1, aspect="auto")
+        image = cells.imshow(result["auroc"], **diverging(0.5, 0.5), aspect="auto", origin="upper")
         step = -(-len(layers) // 12)
         cells.set_xticks(range(0, len(layers), step), layers[::step])
         cells.set_yticks(rows, [_TOKENS.get(anchor, anchor) for anchor in result["anchor"].values])

@@ -3,13 +3,15 @@
 import math
 from typing import Any
 
+import matplotlib as mpl
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.font_manager import findfont
 from matplotlib.text import Text
 
 from interp.errors import InterpError
-from interp.figures.canvas import Canvas, Request
-from interp.figures.fitting import keep_fitted
+from interp.figures.canvas import Canvas, Request, titles
+from interp.figures.layouts import keep_fitted
 from interp.figures.parts import named_ticks, owned, texts
 from interp.figures.screen import adopt
 from interp.figures.theme import SIZE_SETTINGS, follow_colours, follow_sizes
@@ -25,11 +27,15 @@ def finish(canvas: Canvas, request: Request, own: dict[str, Any], headline: str)
     """
     if request.clim is not None:
         _limit_colours(canvas, request.clim)
+    for ax in canvas.axes:
+        if ax.images:  # a style's grid would run through the middle of each cell
+            ax.grid(False)
     _label_stacked_panels(canvas)
     _title_stacked_columns(canvas)
     if request.title is None and not (canvas.whole and canvas.host.get_suptitle()):
         _write_above(canvas, f"{headline}\n{canvas.heading}".strip())
     _keep_as_text(canvas)
+    _restore_titles(canvas)
     if request.title is not None:  # after that, since the user's title may hold TeX
         if len(canvas.axes) == 1:
             canvas.axes[0].set_title(request.title, parse_math=True)
@@ -50,8 +56,20 @@ def _write_above(canvas: Canvas, text: str) -> None:
         lines = sum(math.ceil(len(line) * _LETTER_WIDTH / canvas.get_figwidth()) for line in text.split("\n"))
         canvas.set_figheight(canvas.get_figheight() + lines * _LINE_HEIGHT)
     elif text:
-        first = canvas.axes[0]
-        first.title.set_text(f"{text}\n{first.get_title()}".strip())
+        title = _title_of(canvas.axes[0])
+        title.set_text(f"{text}\n{title.get_text()}".strip())
+
+
+def _title_of(ax: Axes) -> Text:
+    """The title that `set_title` writes, which a style may have moved to one side."""
+    return titles(ax)[("center", "left", "right").index(mpl.rcParams["axes.titlelocation"])]
+
+
+def _restore_titles(canvas: Canvas) -> None:
+    """A panel that the user had titled keeps that title, and gets no other."""
+    for own in canvas.users_titles.values():
+        for title, words, font in own:
+            title.set(text=words, fontproperties=font, parse_math=mpl.rcParams["text.parse_math"])
 
 
 def _limit_colours(canvas: Canvas, limits: tuple[float, float]) -> None:
@@ -78,9 +96,9 @@ def _title_stacked_columns(canvas: Canvas) -> None:
     top, *lower = canvas.grid
     place = top[0].get_subplotspec()
     if canvas.whole and place.get_gridspec().ncols < len(top):
-        for row in [row for row in lower if not any(ax.get_title() for ax in row)]:
+        for row in [row for row in lower if not any(_title_of(ax).get_text() for ax in row)]:
             for ax, first in zip(row, top, strict=True):
-                ax.set_title(first.get_title())
+                ax.set_title(_title_of(first).get_text())
 
 
 def _keep_as_text(canvas: Canvas) -> None:
@@ -91,7 +109,7 @@ def _keep_as_text(canvas: Canvas) -> None:
             if any(_drawable(label) != label.get_text() for label in labels):
                 axis.set_ticklabels([_drawable(label) for label in labels])
     for part in owned(canvas):
-        for text in part.findobj(Text):
+        for text in [one for one in part.findobj(Text) if one.get_text() not in canvas.users_words]:
             text.set_text(_drawable(text))
             if "$" in text.get_text() and "\\mathdefault" not in text.get_text():
                 text.set_parse_math(False)

@@ -5,63 +5,27 @@ fit is redone whenever the figure's size changes, from the text as it was first 
 """
 
 import itertools
+import re
 import textwrap
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
-from matplotlib.figure import Figure
-from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.legend import Legend
 from matplotlib.text import Text
 from matplotlib.transforms import Bbox, ScaledTranslation
 
-from interp.figures.canvas import Canvas
+from interp.figures.canvas import Canvas, titles
 from interp.figures.parts import legends, named_ticks, texts
 
 SMALLEST_FONT = 5.5  # points
 _SMALLEST_SCALE = 0.8  # of the fonts of a narrow panel: 9 points become 7
 _TICK_SHARE = 0.4  # of a panel's width, the most that the names of its rows may take
-_MARGIN = 0.03  # inches between a text and the edge of its room
+MARGIN = 0.03  # inches between a text and the edge of its room
 _WIDTH, _HEIGHT = 0, 1
-
-
-def keep_fitted(canvas: Canvas, *, may_shrink: bool) -> None:
-    figure, fit = canvas.root, Fit(canvas, may_shrink)
-    engine = figure.get_layout_engine()
-    if isinstance(engine, FittedLayout):
-        engine.fits.append(fit)
-    elif isinstance(engine, ConstrainedLayoutEngine):
-        figure.set_layout_engine(FittedLayout(engine, fit))
-    else:  # the user lays this figure out, so only the panels that they gave may move
-        fit.before_layout()
-        for _ in range(3):
-            _pull_inside(canvas)
-            fit.after_layout()
-        _pull_inside(canvas)
-
-
-class FittedLayout(ConstrainedLayoutEngine):
-    def __init__(self, engine: ConstrainedLayoutEngine, fit: "Fit") -> None:
-        vars(self).update(vars(engine))
-        self.fits = [fit]
-        self._fitted: Any = None
-
-    def execute(self, fig: Figure) -> Any:
-        if (state := (fig.get_size_inches().tolist(), len(self.fits))) != self._fitted:
-            self._fitted = state
-            for fit in self.fits:
-                fit.before_layout()
-            for attempt in range(4):  # wrapping changes the layout, which changes the room
-                with warnings.catch_warnings():
-                    warnings.filterwarnings("ignore", "constrained_layout not applied")  # until the text is wrapped
-                    super().execute(fig)
-                if not sum(fit.after_layout() for fit in self.fits) and attempt:
-                    break
-        return super().execute(fig)
+_TEX = re.compile(r"(?<!\\)\$.*?(?<!\\)\$")
 
 
 class Fit:
@@ -88,7 +52,7 @@ class Fit:
             self._wrap_rows(ax.yaxis, _TICK_SHARE * cell.width)
             for legend in legends(ax):
                 self._narrow(legend, (0.35 if _is_beside(legend) else 0.85) * cell.width)
-        room = canvas.host.bbox.width - 4 * _MARGIN * canvas.dpi
+        room = canvas.host.bbox.width - 4 * MARGIN * canvas.dpi
         for legend in canvas.host.legends if canvas.whole else ():
             beside = legend.get_window_extent().x0 > canvas.host.bbox.x0 + 0.5 * room
             self._narrow(legend, 0.4 * room if beside else room)
@@ -101,7 +65,8 @@ class Fit:
         for ax in self.canvas.axes:
             ax.get_tightbbox()  # places the title and the labels
             width, height = (self._room(ax, direction) for direction in (_WIDTH, _HEIGHT))
-            self._wrap(ax.title, width, _WIDTH)
+            for title in titles(ax):  # one that starts at the panel's edge can spread to one side only
+                self._wrap(title, width if title is ax.title else (width + ax.bbox.width) / 2, _WIDTH)
             self._wrap(ax.xaxis.label, width, _WIDTH)
             self._wrap(ax.yaxis.label, height, _HEIGHT)
             self._part_ticks(ax.xaxis, _WIDTH)
@@ -138,7 +103,7 @@ class Fit:
             gap = max(theirs[0, direction] - ours[1, direction], ours[0, direction] - theirs[1, direction])
             if abreast and gap > 0 and other not in bars:
                 reach = min(reach, (ax.bbox.size[direction] + gap) / 2)
-        return 2 * (reach - _MARGIN * ax.figure.dpi)
+        return 2 * (reach - MARGIN * ax.figure.dpi)
 
     def _wrap(self, text: Text, room: float, direction: int) -> None:
         def length(words: str) -> float:
@@ -212,15 +177,18 @@ def _columns(legend: Any) -> list[Any]:
 
 
 def _fill(words: str, letters: int) -> str:
-    return "\n".join(textwrap.fill(line, letters, break_on_hyphens=False) for line in words.split("\n"))
+    """Lines of at most so many `letters`, but for TeX, which is never broken."""
+    glued = _TEX.sub(lambda formula: formula[0].replace(" ", "\0"), words)
+    wrapper = textwrap.TextWrapper(letters, break_on_hyphens=False, break_long_words=not _TEX.search(words))
+    return "\n".join(map(wrapper.fill, glued.split("\n"))).replace("\0", " ")
 
 
 def _wrapped(words: str, room: float, length: Callable[[str], float]) -> str:
-    """`words`, with each line that is longer than `room` broken. TeX cannot be broken, and stays as it is."""
+    """`words`, with each line that is longer than `room` broken."""
     lines = []
     for line in words.split("\n"):
         letters, broken = len(line), line
-        while letters > 4 and line.count("$") < 2 and (found := length(broken)) > room:
+        while letters > 4 and (found := length(broken)) > room:
             letters = max(4, min(letters - 1, int(max(map(len, broken.split("\n"))) * room / found) + 1))
             broken = _fill(line, letters)
         lines.append(broken)
@@ -261,18 +229,3 @@ def _hang_legends(ax: Axes) -> None:
         shift = ScaledTranslation(0, -(drop + 1) / ax.figure.dpi, ax.figure.dpi_scale_trans)
         legend.set_bbox_to_anchor((0.5, 0), ax.transAxes + shift)
         drop += legend.get_window_extent().height
-
-
-def _pull_inside(canvas: Canvas) -> None:
-    """Shrink each panel until its text is on the page, and move its colour bar along."""
-    page = canvas.host.bbox.padded(-_MARGIN * canvas.dpi)
-    for ax in canvas.axes:
-        bars = [bar.ax for bar in canvas.colorbars if len(canvas.axes) == 1]
-        taken = Bbox.union([one.get_tightbbox(for_layout_only=True) for one in (ax, *bars)])  # type: ignore[misc]
-        inwards = np.array([np.maximum(page.p0 - taken.p0, 0), np.minimum(page.p1 - taken.p1, 0)])
-        if inwards.any() and (ax.bbox.size + inwards[1] - inwards[0] > 0.2 * np.array(ax.bbox.size)).all():
-            for one in (ax, *bars):
-                shift = inwards if one is ax else np.array([[inwards[1, 0]] * 2, inwards[:, 1]]).T
-                moved = Bbox(one.bbox.get_points() + shift).transformed(canvas.host.transSubfigure.inverted())
-                one.set_position(moved)
-                one.set_in_layout(True)

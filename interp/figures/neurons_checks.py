@@ -7,9 +7,10 @@ import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
 
+from interp.figures.colours import diverging, inks
 from interp.figures.neurons import row_names, strata_name
 from interp.figures.registry import figure
-from interp.figures.style import BLUE, DIVERGING, GREY, curve, model_name, panels, with_interval
+from interp.figures.style import BLUE, GREY, curve, model_name, panels, with_interval
 from interp.results import settings_of
 
 _CONTRASTS = {
@@ -79,11 +80,11 @@ def sizes(results: list[xr.Dataset]) -> Figure:
 
 def transfer_cells(ax: Any, result: xr.Dataset) -> Any:
     """Draw `auroc(source, target)` with its numbers, and return the image."""
-    image = ax.imshow(result["auroc"], cmap=DIVERGING, vmin=0, vmax=1, aspect="auto")
-    for row, column in np.ndindex(result["auroc"].shape):
+    image = ax.imshow(result["auroc"], **diverging(0.5, 0.5), aspect="auto", origin="upper")
+    for (row, column), ink in np.ndenumerate(inks(image)):
         cell = result.isel(source=row, target=column)
         auroc, low, high = map(float, with_interval(cell, "auroc"))
-        style = {"ha": "center", "color": "white" if abs(auroc - 0.5) > 0.3 else "black"}
+        style = {"ha": "center", "color": str(ink)}
         ax.text(column, row - 0.04, f"{auroc:.2f}", va="bottom", fontsize=11, **style)
         random = f"\nrandom {float(cell['random_auroc'].mean()):.2f}" if "random_auroc" in cell else ""
         ax.text(column, row + 0.02, f"[{low:.2f}, {high:.2f}]{random}", va="top", fontsize=7.5, **style)

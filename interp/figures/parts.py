@@ -9,7 +9,7 @@ from matplotlib.legend import Legend
 from matplotlib.text import Text
 from matplotlib.ticker import FixedFormatter, FixedLocator, FuncFormatter
 
-from interp.figures.canvas import Canvas
+from interp.figures.canvas import Canvas, titles
 
 
 def owned(canvas: Canvas) -> list[Artist]:
@@ -30,12 +30,12 @@ def named_ticks(axis: Axis) -> list[Text]:
 def texts(canvas: Canvas) -> Iterator[tuple[Text, str]]:
     """Each text, with the name of the rcParam that sets its size."""
     for ax in (*canvas.axes, *(bar.ax for bar in canvas.colorbars)):
-        yield ax.title, "axes.titlesize"
+        yield from ((text, "axes.titlesize") for text in titles(ax) if ax not in canvas.users_titles)
         for name, axis in (("x", ax.xaxis), ("y", ax.yaxis)):
             yield axis.label, "axes.labelsize"
             for tick in axis.get_major_ticks():
                 yield from ((label, f"{name}tick.labelsize") for label in (tick.label1, tick.label2))
-        yield from ((text, "font.size") for text in ax.texts)
+        yield from ((text, "font.size") for text in ax.texts if text not in canvas.users_texts)
     for legend in dict.fromkeys([*canvas.key, *(one for ax in canvas.axes for one in legends(ax))]):
         yield from ((text, "legend.fontsize") for text in (legend.get_title(), *legend.get_texts()))
     if canvas.whole:

@@ -7,8 +7,9 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 from interp.errors import InterpError, check_choice
+from interp.figures.colours import diverging
 from interp.figures.registry import figure
-from interp.figures.style import DIVERGING, GREY, PALETTE, curve, layer_axis, line_marker, model_name, panels
+from interp.figures.style import GREY, PALETTE, curve, layer_axis, line_marker, model_name, panels
 from interp.results import settings_of
 
 _LABELS = {"auroc": "AUROC", "accuracy": "Accuracy", "r2": "R²"}
@@ -72,7 +73,7 @@ def _map(drawn: Figure, ax: Any, result: xr.Dataset, name: str, dim: str, label:
     values, controls = result[name].transpose(dim, "layer"), result[f"control_{name}"]
     chance = float(controls.mean())
     reach = float(max(abs(values - chance).max(), abs(controls - chance).max()))
-    image = ax.imshow(values, cmap=DIVERGING, vmin=chance - reach, vmax=chance + reach, aspect="auto", origin="lower")
+    image = ax.imshow(values, **diverging(chance, reach), aspect="auto", origin="lower")
     bar = drawn.colorbar(image, ax=ax, label=f"{label}\n(lines: the range with shuffled labels)")
     bar.ax.hlines([float(controls.min()), float(controls.max())], 0, 1, color="black", linewidth=1)
     for axis, along in ((ax.xaxis, "layer"), (ax.yaxis, dim)):

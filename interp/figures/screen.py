@@ -36,6 +36,11 @@ class CellFigure(Figure):
 
     saved = False
 
+    def tight_layout(self, **options: Any) -> None:
+        """Nothing while the figure lays itself out: matplotlib's would drop the room for its legend and colour bar."""
+        if not self.get_constrained_layout():
+            super().tight_layout(**options)
+
     def _repr_png_(self) -> bytes:
         buffer = io.BytesIO()
         self.savefig(buffer, format="png")

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from interp.errors import InterpError, check_choice
 from interp.figures.probe import panel_title
 from interp.figures.registry import figure
-from interp.figures.style import BLUE, GREY, curve, layer_axis, model_name, panels
+from interp.figures.style import BLUE, FLOOR_BAND, GREY, curve, layer_axis, model_name, panels
 from interp.results import settings_of
 from interp.stats import estimate, mean_interval
 
@@ -114,7 +114,8 @@ def _through_zero(result: xr.Dataset, name: str) -> xr.Dataset:
     """With the strength 0, at which nothing changes, so that no line cuts across it."""
     own = result[[one for one in (name, f"control_{name}") if one in result]]
     own = own if "strength" in own.dims else own.expand_dims("strength")
-    return own.reindex(strength=np.union1d(own["strength"], [0]), fill_value=0)
+    floor = {key: result[key].variable for key in [f"{name}_noise_floor"] if key in result}
+    return own.reindex(strength=np.union1d(own["strength"], [0]), fill_value=0).assign(floor)
 
 
 def _beside_controls(ax: Any, result: xr.Dataset, name: str, along: str, groups: str | None) -> None:
@@ -131,6 +132,8 @@ def _beside_controls(ax: Any, result: xr.Dataset, name: str, along: str, groups:
         found = estimate(result, name, groups=groups)
         values = found["mean"].values, found["low"].values, found["high"].values
     curve(ax, result[along], values, color=BLUE, marker="o", markersize=3, label="the direction, with its 95% interval")
+    if floor := float(np.ravel(result.get(f"{name}_noise_floor", 0))[0]):
+        ax.axhspan(-floor, floor, **FLOOR_BAND)
     ax.axhline(0, color="black", linewidth=0.5)
 
 

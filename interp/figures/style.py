@@ -21,6 +21,14 @@ BLUE, RED, GREEN, ORANGE, PURPLE, SKY, YELLOW = (
 GREY = "#808080"
 PALETTE = (BLUE, RED, GREEN, ORANGE, PURPLE, SKY, YELLOW, "#000000")
 DIVERGING = "RdBu"
+FLOOR_BAND: dict[str, Any] = {
+    "label": "noise floor (rounding)",
+    "facecolor": "none",
+    "edgecolor": "0.7",
+    "hatch": "///",
+    "linewidth": 0,
+    "zorder": 0,
+}
 _MARKERS = ".sx^+Dvo"
 
 

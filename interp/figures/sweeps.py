@@ -9,15 +9,13 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from matplotlib import colormaps
 from matplotlib.axes import Axes
-from matplotlib.colors import ListedColormap, Normalize, TwoSlopeNorm
 from matplotlib.figure import Figure
 
 from interp.errors import InterpError, check_choice
-from interp.figures.canvas import requested
+from interp.figures.colours import diverging, inks
 from interp.figures.registry import figure
-from interp.figures.style import BLUE, DIVERGING, GREY, PALETTE, curve, layer_axis, line_marker, panels
+from interp.figures.style import BLUE, FLOOR_BAND, GREY, PALETTE, curve, layer_axis, line_marker, panels
 from interp.figures.sweep_labels import control_label, subject, title, token_labels, uneven_note, value_label
 from interp.figures.verification import verification
 from interp.results import settings_of
@@ -28,9 +26,6 @@ _MOST_ROWS = 24
 _MOST_LINES = 8
 _LETTERS_ACROSS = 32  # of the labels that can lie flat under a narrow heatmap
 _ENDS = ("mean", "low", "high")
-_BEYOND = {(False, False): "neither", (True, False): "min", (False, True): "max", (True, True): "both"}
-_FLOOR_LABEL = "noise floor (rounding)"
-_FLOOR_STYLE: dict[str, Any] = {"facecolor": "none", "edgecolor": "0.7", "hatch": "///", "linewidth": 0, "zorder": 0}
 
 
 def auto(results: list[xr.Dataset], *, value: str | None = None, groups: Groups = None) -> Figure:
@@ -73,7 +68,7 @@ def lines(results: list[xr.Dataset], *, value: str | None = None, groups: Groups
                 label = f"{name}: {control_label(result)}" if name else control_label(result)
                 curve(ax, found[x], _ends(control.isel(where)), color=colour if name else GREY, ls="--", label=label)
         if floor := _floor(result, value):
-            ax.axhspan(-floor, floor, label=_FLOOR_LABEL, **_FLOOR_STYLE)
+            ax.axhspan(-floor, floor, **FLOOR_BAND)
         ax.axhline(0, color=GREY, linewidth=0.6)
         ax.set(title=title(result, results), xlabel=x.capitalize(), ylabel=value_label(value))
         if x == "layer":
@@ -89,19 +84,16 @@ def heatmap(results: list[xr.Dataset], *, value: str | None = None, groups: Grou
     results = [regrouped(result, groups) for result in results]
     tables = [_table(result, value) for result in results]
     limit = max(float(np.nan_to_num(np.abs(table[0][0])).max()) for table in tables) or 1.0
-    lowest, highest = requested().clim or (-limit, limit)
-    scale = TwoSlopeNorm(0, lowest, highest) if lowest < 0 < highest else Normalize(lowest, highest)
-    # Zero is white, so a scale that does not cross it takes half of the colours.
-    shades = colormaps[DIVERGING](np.linspace(0 if lowest < 0 else 0.5, 1 if highest > 0 else 0.5, 256))
+    scale = diverging(0, limit)
     rows, columns = (max(table[0][0].shape[axis] for table in tables) for axis in (0, 1))
     size = (float(np.clip(2.2 + 0.27 * columns, 5.2, 14)), float(np.clip(2.0 + 0.16 * rows, 3.4, 8)))
     drawn, axes = panels(1, len(results), size=size)
     for ax, result, ((mean, low, high), y, x) in zip(axes[0], results, tables, strict=True):
         ax.set_facecolor("0.85")
-        image = ax.imshow(mean, cmap=ListedColormap(shades), norm=scale, aspect="auto", origin="lower")
+        image = ax.imshow(mean, **scale, aspect="auto", origin="lower")
         under_floor = (np.abs(mean) < _floor(result, value)) & (mean != 0)
         clear = ((low > 0) | (high < 0)) & (np.abs(mean) > 1e-4 * limit) & ~under_floor
-        ink = np.where((mean > 0.6 * highest) | (mean < 0.6 * lowest), "white", "black")
+        ink = inks(image)
         ax.scatter(*np.nonzero(clear)[::-1], s=4, c=ink[clear].tolist(), linewidths=0)
         if under_floor.any():
             ax.scatter(*np.nonzero(under_floor)[::-1], s=12, c=ink[under_floor].tolist(), marker="x", linewidths=0.5)
@@ -112,9 +104,7 @@ def heatmap(results: list[xr.Dataset], *, value: str | None = None, groups: Grou
         longest = max(map(len, x[1]))
         ax.tick_params(axis="x", rotation=90 if longest > 2 and longest * len(x[1]) > _LETTERS_ACROSS else 0)
         ax.set_title(title(result, results))
-    means = np.concatenate([table[0][0].ravel() for table in tables])
-    beyond = _BEYOND[bool((means < lowest).any()), bool((means > highest).any())]
-    drawn.colorbar(image, ax=axes[0], label=value_label(value), extend=beyond)
+    drawn.colorbar(image, ax=axes[0], label=value_label(value))
     notes = []
     if any(result.sizes.get("example", 1) > 1 for result in results):
         notes.append("Dot: the 95% interval over examples excludes zero, uncorrected")
@@ -148,7 +138,7 @@ def bars(results: list[xr.Dataset], *, value: str | None = None, groups: Groups 
             ax.barh(y, middle, height, color=colour, label=label if control else None)
             ax.hlines(y, low, high, color="black", linewidth=1)
         if floor := _floor(result, value):
-            ax.axvspan(-floor, floor, label=_FLOOR_LABEL, **_FLOOR_STYLE)
+            ax.axvspan(-floor, floor, **FLOOR_BAND)
         places = [dict(zip(mean.dims, np.unravel_index(cell, mean.shape), strict=True)) for cell in cells]
         ax.set_yticks(rows, [_cell_name(found, place) or "together" for place in places])
         ax.axvline(0, color="black", linewidth=0.6)

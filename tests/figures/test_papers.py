@@ -12,6 +12,8 @@ import xarray as xr
 from matplotlib.backends.backend_pdf import PdfPages
 
 import interp as ip
+from interp.figures.canvas import Request, drawing
+from interp.figures.colours import diverging, inks
 from interp.figures.headlines import HEADLINES, headline
 from interp.figures.registry import _VIEWS, views
 from interp.figures.style import panels
@@ -222,3 +224,42 @@ def test_a_heatmap_tells_apart_tokens_that_are_parts_of_characters():
     figure = ip.plot(found)
     figure.savefig(io.BytesIO())
     assert [label.get_text().split()[0] for label in figure.axes[0].get_xticklabels()[-2:]] == [r"\u6771", r"\u4eac"]
+
+
+def test_what_the_user_had_written_in_their_axes_stays():
+    _, ax = plt.subplots(figsize=(3.25, 3), layout="constrained")
+    ax.set_title(r"(a) $\beta$", loc="left")
+    ax.axhline(1, label="$y = 1$")
+    note = ax.text(0.5, 0.5, "$x^2$", size=6, transform=ax.transAxes)
+    with mpl.rc_context({"font.size": 8}):
+        ip.plot(result("lines"), ax=ax)
+    assert (ax.get_title("left"), ax.get_title(), note.get_fontsize()) == (r"(a) $\beta$", "", 6)
+    formulas = [text for text in ax.findobj(mpl.text.Text) if "$" in text.get_text()]
+    assert len(formulas) == 3 and all(text.get_parse_math() for text in formulas)
+
+
+def test_a_styles_title_at_the_left_is_wrapped_around_its_tex_and_its_grid_spares_a_heatmap():
+    title = r"Patching the residual stream at each token of the prompt, as $\Delta P + x$ in points"
+    with mpl.rc_context({"axes.titlelocation": "left", "axes.grid": True}):
+        figure = ip.plot(result("heatmap"), size=3.25, title=title)
+    assert faults(figure) == [] and r"$\Delta P + x$" in figure.axes[0].get_title("left")
+    assert not any(line.get_visible() for line in figure.axes[0].get_xgridlines())
+
+
+@pytest.mark.parametrize("layout", ["ours", "none", "tight"])
+def test_tight_layout_leaves_text_whole_and_a_colour_bar_beside_its_map(layout):
+    ax = None if layout == "ours" else plt.subplots(figsize=(4, 3.5), layout=layout)[1]
+    figure = ip.plot(result("heatmap"), ax=ax)
+    if layout != "tight":
+        plt.tight_layout()
+    assert faults(figure) == []
+    assert figure.axes[0].get_position().x1 < figure.axes[1].get_position().x0
+
+
+def test_colour_limits_keep_chance_white_mark_what_lies_beyond_and_leave_numbers_readable():
+    with drawing(Request(clim=(0.5, 0.7))):
+        drawn, axes = panels(1, 1)
+        image = axes[0, 0].imshow([[0.5, 0.75, np.nan]], **diverging(0.5, 0.5))
+        assert drawn.colorbar(image, ax=axes).extend == "max"
+    assert min(image.to_rgba(0.5)) > 0.95
+    assert inks(image).tolist() == [["black", "white", "black"]]

@@ -39,3 +39,9 @@ def test_a_projection_is_drawn_by_layer_or_as_one_point(found, together):
     study = ip.projection_study(tiny.model(), TEXTS[:3], found, together=together, **OPTIONS)
     drawn = ip.plot(study).axes[0].lines[2].get_ydata()
     np.testing.assert_allclose(drawn, np.ravel(study["delta_logit_diff"].mean("example")), atol=1e-6)
+
+
+def test_a_noise_floor_is_a_band_around_zero(found):
+    study = ip.steering_study(tiny.model(), TEXTS[:2], found, layers=0, strengths=[0.5], **OPTIONS | {"neutral": []})
+    (band,) = ip.plot(study.assign(delta_logit_diff_noise_floor=0.25)).axes[0].patches
+    assert (band.get_y(), band.get_height()) == (-0.25, 0.5)

@@ -38,7 +38,7 @@ def _lines(sheet: "_Sheet", props: Mapping[str, Any]) -> None:
             sheet.write(token)
         else:
             sheet.write(token, share=value / props["limit"])
-    sheet.paragraph(f"The strongest colour is ±{props['limit']:g}.")
+    sheet.paragraph(f"The strongest colour is ±{props['limit']:.3g}.")
 
 
 def _attention(sheet: "_Sheet", props: Mapping[str, Any]) -> None:

@@ -1,10 +1,12 @@
 import numpy as np
 import pytest
+import scipy.stats
 import torch
 import xarray as xr
 
 import interp as ip
 from interp import sparsity as sp
+from interp.report.findings.sparsity import sparsity_finding
 from tests import tiny
 from tests.sparsity.oracle import PROMPTS, forward, gates, with_fillers
 
@@ -128,6 +130,10 @@ def test_accuracy_is_that_of_generation_under_the_transformation():
     change = np.mean(expected[1]) - np.mean(expected[0])
     assert change < 0
     assert result["cost_mean"].sel(cost="accuracy").values.tolist() == [change, 0]
+    bound = scipy.stats.binomtest(0, len(answers), alternative="less").proportion_ci().high
+    edited_text, unchanged_text = sparsity_finding(result).split("With ")[1:]
+    assert "95% interval" in edited_text and "95% interval" not in unchanged_text
+    assert f"under {bound:.1%} would" in unchanged_text
 
 
 def test_measure_and_by_unit_against_transformers(tmp_path):

@@ -75,8 +75,16 @@ def _finding(name: str, result: xr.Dataset) -> str:
     for cost, scale, unit in (("loss", 1, "nats"), ("accuracy", 100, "points")):
         if cost in result.coords.get("cost", ()) and np.isfinite(result["cost_low"].sel(cost=cost)):
             mean, low, high = (scale * float(value) for value in interval(result.sel(cost=cost), "cost"))
-            costs.append(f"{cost} by {mean:+.3g} {unit} (95% interval {low:+.3g} to {high:+.3g})")
+            spread = f"95% interval {low:+.3g} to {high:+.3g}"
+            if cost == "accuracy" and (result["correct"].diff("condition") == 0).all():
+                spread = _no_grade_changes(result.sizes["question"])
+            costs.append(f"{cost} by {mean:+.3g} {unit} ({spread})")
     return f"{text} It changes {_listed(costs)}." if costs else text
+
+
+def _no_grade_changes(n: int) -> str:
+    """The bootstrap interval then has no width. This is the largest share that shows in no question one time in 20."""
+    return f"none of {n:,} grades changes, so with 95% confidence under {100 * (1 - 0.05 ** (1 / n)):.1f}% would"
 
 
 def _listed(items: list[str]) -> str:

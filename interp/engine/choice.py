@@ -15,6 +15,7 @@ from interp.engine.tuned import run_tuned
 from interp.errors import UnsupportedError, warn
 from interp.model import Model
 from interp.model.numerics import agree
+from interp.model.precision import without_autocast
 from interp.model.sites import SCORES
 from interp.settings import current
 
@@ -72,7 +73,7 @@ def why_not_tuned(model: Model) -> str:
         first.branch([Rewrite(Place("resid_pre", every[-1:]), np.array([3]), lambda x, *_: -x)], (), score),
     ]
     try:
-        with torch.no_grad():
+        with torch.no_grad(), without_autocast():
             tuned = run_tuned(model, jobs, Limits(batch_tokens=12, logit_tokens=16, wave_bytes=1 << 20))
             plain = run_plain(model, jobs, Limits(batch_tokens=64, logit_tokens=16, wave_bytes=1 << 20))
     except torch.OutOfMemoryError:

@@ -13,7 +13,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING, 
 from interp.errors import InterpError, UnsupportedError
 from interp.model.attach import replaced
 from interp.model.fused import readable_weights
-from interp.model.precision import Precision, at_least_float32
+from interp.model.precision import Precision, at_least_float32, without_autocast
 from interp.model.survey import probe_tokens
 
 _SAME_AS = {"MinistralForCausalLM": "MistralForCausalLM"}  # which has one window for all layers
@@ -35,7 +35,8 @@ def bridge(model: Any, tokenizer: Any, name: str) -> tuple[Any, torch.Tensor | N
         model.set_attn_implementation("eager")
         embedding = model.get_input_embeddings().weight
         Precision.of(model).apply(model, model.modules(), embedding.dtype, at_least_float32(embedding.dtype))
-        expected = model(probe_tokens(len(embedding)).to("cpu" if embedding.is_meta else embedding.device)).logits
+        with without_autocast():
+            expected = model(probe_tokens(len(embedding)).to("cpu" if embedding.is_meta else embedding.device)).logits
         # Not `boot_transformers`, which may pip-install torchvision for a multimodal model.
         with Precision.of(model).surviving_patches(model), ExitStack() as stack:
             for module, weight in readable_weights(model, embedding.dtype):

@@ -52,6 +52,15 @@ def check_compute(held: torch.dtype, compute: torch.dtype) -> None:
         )
 
 
+@contextmanager
+def without_autocast() -> Iterator[None]:
+    """For examining a model, where the rounding of a user's `torch.autocast` would pass for a fault."""
+    with ExitStack() as stack:
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
+
+
 class Precision:
     """The arithmetic of one transformers model, which every `Model` around it shares."""
 

@@ -16,7 +16,7 @@ from interp.model.by_head import follow_switches
 from interp.model.experts import router_points
 from interp.model.fused import Splits
 from interp.model.kernels import linear_modules
-from interp.model.precision import Precision, as_dtype, at_least_float32, check_compute
+from interp.model.precision import Precision, as_dtype, at_least_float32, check_compute, without_autocast
 from interp.model.structure import Structure
 from interp.model.survey import Survey, probe_tokens
 from interp.model.weights import Weights
@@ -117,9 +117,7 @@ class Runtime:
     @contextmanager
     def bare(self) -> Iterator[None]:
         """The model without the user's hooks and autoencoders, and in at least float32 where it can be."""
-        with self.lock, suspended(self.modules), ExitStack() as stack:
-            if torch.is_autocast_enabled(self.device.type):
-                stack.enter_context(torch.autocast(self.device.type, enabled=False))
+        with self.lock, suspended(self.modules), without_autocast(), ExitStack() as stack:
             for owner, key, point in self._displaced():
                 stack.enter_context(replaced(owner, "_modules", owner._modules | {key: point}))
             stack.callback(self._set_compute, self.compute)

@@ -9,6 +9,7 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 import interp as ip
+from interp.engine.choice import engine_for
 from tests import oracle, tiny
 from tests.model import others
 from tests.model.test_precision import CLOSE, TEXTS, expected_logps, logps, rounded
@@ -19,6 +20,11 @@ def plain_engine():
     """Spares a fresh model the comparison of the two engines."""
     with ip.options(engine="plain"):
         yield
+
+
+class Tripled(torch.nn.Linear):
+    def forward(self, x):
+        return 3 * super().forward(x)
 
 
 def load(source, **options):
@@ -110,19 +116,13 @@ def test_a_backward_hook_sees_the_positions_of_a_prompt():
     assert not model.has_user_hooks
 
 
-def test_autocast_gets_a_warning_and_costs_no_site():
-    plain = tiny.plain("llama3")
-    model = load(plain)
+def test_autocast_gets_a_warning_and_costs_no_site_or_engine():
     with torch.autocast("cpu"), pytest.warns(ip.InterpWarning, match="autocast"):
-        again = load(plain)
-    assert again.sites == model.sites
+        engine = engine_for(model := load(tiny.plain("llama3")))
+    assert (model.sites, engine) == (tiny.model("llama3").sites, "tuned")
 
 
 def test_weights_are_what_an_adapted_embedding_or_a_scaled_projection_applies():
-    class Tripled(torch.nn.Linear):
-        def forward(self, x):
-            return 3 * super().forward(x)
-
     lora = with_lora(tiny.plain("llama2"), ["embed_tokens"])
     merged = copy.deepcopy(lora).merge_and_unload()
     lora.get_base_model().model.layers[1].self_attn.v_proj.__class__ = Tripled

@@ -31,13 +31,20 @@ class Structure:
         return vars(tl)[_KEY]
 
     def keep(self, tl: Any) -> None:
-        """Put back the kind of attention, which decides what masks the blocks get, and refuse any other change."""
+        """Put back the kind of attention, which decides the masks, and the wrappers of merged adapters.
+
+        Any other change is refused.
+        """
         if self.config._attn_implementation != self.attention:
             self.config._attn_implementation = self.attention
         if len(tl.blocks) != self.n_layers:
             raise UnsupportedError(f"Layers were added or removed after loading: {_WAY_ON}.")
         for layer, owner, name, child in self.slots:
-            if owner._modules.get(name) is not child:
+            if (now := owner._modules.get(name)) is child:
+                continue
+            if getattr(adapted := unwrapped(child), "merged", False) and now is adapted.get_base_layer():
+                owner._modules[name] = child  # after `merge_and_unload` it applies the same weights, and has the hooks
+            else:
                 raise UnsupportedError(
                     f"{name} of layer {layer} was replaced or unloaded after loading, which TransformerLens does not "
                     f"follow: {_WAY_ON}."

@@ -140,3 +140,15 @@ def test_an_adapter_that_would_not_act_is_refused(tmp_path):
     save_file({name.replace("layers", "language_model.layers"): one for name, one in load_file(file).items()}, file)
     with pytest.raises(ip.InterpError, match="lacks weights"):
         load(tmp_path / "lora")
+
+
+@pytest.mark.usefixtures("plain_engine")
+@pytest.mark.parametrize(("family", "targets"), [("llama3", ["v_proj", "down_proj"]), ("gpt2", ["c_attn", "c_proj"])])
+def test_an_adapter_may_be_merged_and_unloaded(family, targets):
+    plain = copy.deepcopy(lora := with_lora(tiny.plain(family), targets)).merge_and_unload()
+    model = load(lora)
+    lora.merge_and_unload()
+    found = ip.run(model, TEXTS, target=" Paris", edits=ip.ablate("neuron", layers=1)).logp
+    with oracle.hooked(plain, "neuron", 1, torch.zeros_like):
+        np.testing.assert_allclose(found, expected_logps(model, plain), **CLOSE)
+    torch.testing.assert_close(model.head_weights(1).W_V, load(plain).head_weights(1).W_V, **CLOSE)

@@ -25,9 +25,14 @@ def follow_switches(tl: Any, precision: Precision) -> None:
         if attention is None or not hasattr(type(attention), "_compute_per_head_result") or _KEY in vars(attention):
             continue
         projections = [unwrapped(attention._modules[name]) for name in "qkvo" if name in attention._modules]
-        if precision.held.itemsize < 4 or any(is_measured(one) or is_quantised(one) for one in projections):
+        if precision.held.itemsize < 4 or any(map(_hides_its_matrix, projections)):
             vars(attention)[_KEY] = True
             wrap(attention, _with_plain_projections, attention, precision)
+
+
+def _hides_its_matrix(projection: Any) -> bool:
+    is_offloaded = any(weight.is_meta for weight in projection.parameters())
+    return is_offloaded or is_measured(projection) or is_quantised(projection)
 
 
 def _with_plain_projections(
@@ -39,6 +44,8 @@ def _with_plain_projections(
     with ExitStack() as stack:
         for name in names & attention._modules.keys():
             bridge = attention._modules[name]
+            if precision.compute == precision.held and not _hides_its_matrix(unwrapped(bridge)):
+                continue  # its own weight will do, and gets its gradient
             weight, bias = weight_and_bias(bridge, precision.compute)
             plain = _Plain(weight.to(precision.compute), None if bias is None else bias.to(precision.compute))
             stack.enter_context(replaced(bridge, "_modules", bridge._modules | {"_original_component": plain}))

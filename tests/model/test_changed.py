@@ -152,3 +152,12 @@ def test_an_adapter_may_be_merged_and_unloaded(family, targets):
     with oracle.hooked(plain, "neuron", 1, torch.zeros_like):
         np.testing.assert_allclose(found, expected_logps(model, plain), **CLOSE)
     torch.testing.assert_close(model.head_weights(1).W_V, load(plain).head_weights(1).W_V, **CLOSE)
+
+
+def test_a_switch_leaves_half_precision_weights_their_gradients():
+    model, gradients = load(rounded("llama2"), compute="bfloat16"), []
+    weight = model.hf.model.layers[-1].self_attn.o_proj.weight
+    for is_on in (False, True):
+        model.tl.set_use_attn_result(is_on)
+        gradients += torch.autograd.grad(model.tl(model.tokens(TEXTS[0]))[0, -1, 7], weight)
+    assert (gradients[1] - gradients[0]).norm() < 0.05 * gradients[0].norm()

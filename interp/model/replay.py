@@ -20,6 +20,7 @@ from transformers import DynamicCache
 from interp.errors import UnsupportedError
 from interp.model.attach import replaced
 from interp.model.model import Model
+from interp.model.projections import is_measured
 from interp.prompts.tokens import Ints
 
 _MASK_ROWS = 256  # queries whose mask is made at once, so that memory stays linear in length
@@ -174,8 +175,10 @@ def _is_mask(value: Any) -> bool:
 
 
 def _has_plain_rows(head: nn.Module) -> bool:
-    """Whether a logit is a row of `head.weight` times the input: not so if quantised, adapted or offloaded."""
-    return isinstance(head, nn.Linear) and head.weight.is_floating_point() and not head.weight.is_meta
+    """Whether a logit is a row of `head.weight` times the input: not if quantised, adapted, scaled or offloaded."""
+    if not isinstance(head, nn.Linear) or is_measured(head):
+        return False
+    return head.weight.is_floating_point() and not head.weight.is_meta
 
 
 def _some_logits(

@@ -161,3 +161,14 @@ def test_a_switch_leaves_half_precision_weights_their_gradients():
         model.tl.set_use_attn_result(is_on)
         gradients += torch.autograd.grad(model.tl(model.tokens(TEXTS[0]))[0, -1, 7], weight)
     assert (gradients[1] - gradients[0]).norm() < 0.05 * gradients[0].norm()
+
+
+def test_a_logit_difference_follows_an_unembedding_with_a_scale_of_its_own():
+    def difference():
+        return ip.run(model, TEXTS, target=" the", contrast=" cat", measures=["logit_diff"]).logit_diff
+
+    model = load(tiny.plain("llama2"))
+    before, head = difference(), Tripled(32, tiny.VOCABULARY, bias=False)
+    head.weight = model.hf.lm_head.weight
+    model.hf.lm_head = head
+    np.testing.assert_allclose(difference(), 3 * before, **CLOSE)

@@ -106,7 +106,7 @@ def roles(
     defaults = [attention_threshold if measure in ("attention", "text") else relation_threshold for measure in measures]
     chosen = [float({**own, **overrides}.get(name, default)) for name, default in zip(names, defaults, strict=True)]
     result = result.assign_coords(threshold=("role", chosen), skipped=result["score"].isnull().all(["layer", "head"]))
-    for name, uniform, threshold in zip(names, looks["uniform"].values, chosen, strict=False):
+    for name, uniform, threshold in zip(names, looks["layer_uniform"].values.max(1), chosen, strict=False):
         if uniform >= threshold:
             warn(f"Uniform attention scores {uniform:.2f} for {name}, which would qualify: use longer text.")
     near_null = result["measure"].isin(list(added)) & (result["score"] < _OVER_NULL * result["control"])
@@ -136,7 +136,7 @@ def _side_by_side(looks: xr.DataArray, written: xr.Dataset, added: Mapping[str, 
     if len(taken := listed["role"][listed["role"].duplicated() | listed["role"].isin(reserved)]):
         raise InterpError(f"The name {taken.iloc[0]!r} is taken by another role: rename that relation or pattern.")
 
-    parts = [[looks, looks["low"], looks["high"], looks["uniform"].broadcast_like(looks)]]
+    parts = [[looks, looks["low"], looks["high"], looks["layer_uniform"].broadcast_like(looks)]]
     parts += [[written[sign + end] for end in ("", "_low", "_high", "_shuffled")] for sign in ("promote", "suppress")]
     parts += [[one[name] for name in ("score", "score_low", "score_high", "control_score")] for one in added.values()]
     arrays = map(np.concatenate, zip(*parts, strict=True))

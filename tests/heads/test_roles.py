@@ -49,6 +49,14 @@ def test_a_threshold_that_uniform_attention_meets_is_warned_of():
         ip.heads.roles(tiny.model(), " a a", **OPTIONS)
 
 
+def test_the_null_of_an_attention_role_has_its_layers_window():
+    with pytest.warns(ip.InterpWarning, match="Uniform attention scores 0.2. for self"):
+        roles = ip.heads.roles(tiny.model("qwen2"), "The cat sat on the mat. " * 3, **OPTIONS, thresholds={"self": 0.2})
+    seen = np.arange(1, 1 + len(tiny.model("qwen2").encode("The cat sat on the mat. " * 3)[0]))[1:]
+    windowed, whole = (1 / seen.clip(max=tiny.WINDOW)).mean(), (1 / seen).mean()
+    np.testing.assert_allclose(roles["control"].sel(role="previous_token", head=0), [windowed, whole, windowed])
+
+
 def test_skipped_roles_have_no_count():
     roles = ip.heads.roles(tiny.model())
     assert roles["skipped"].sel(role="capital")

@@ -1,16 +1,18 @@
 """The activations, labels and groups that a probe is given, checked and matched with each other."""
 
-import zlib
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
+import xxhash
 from jaxtyping import Float, Int
 
 from interp.errors import InterpError, check_choice, warn
 from interp.stats.examples import Ints, as_groups
 from interp.stats.inputs import as_activations, column_of, table_of
+
+_FEWEST_VALUES = 4  # bfloat16 has only 128 numbers between 1 and 2, so one unit's values often coincide
 
 
 def probe_activations(given: Any) -> xr.DataArray:
@@ -56,8 +58,10 @@ def groups_of(given: xr.DataArray, groups: Any) -> Ints:
 
 
 def checksums(layer: Float[np.ndarray, "example ..."]) -> Ints:
-    """One for each example, and 0 for one that is all zeros, as sparse features often are."""
-    return np.array([zlib.crc32(row.tobytes()) if np.nan_to_num(row).any() else 0 for row in layer])
+    """One for each example, and 0 for one with so few values that are not zero that others may share them by chance."""
+    is_telling = [np.count_nonzero(np.nan_to_num(row)) >= _FEWEST_VALUES for row in layer]
+    hashes = np.array([xxhash.xxh3_64_intdigest(row.tobytes()) for row in layer], dtype=np.uint64)
+    return np.where(is_telling, hashes.view(np.int64), 0)
 
 
 def warn_of_repeats(by_layer: Int[np.ndarray, "layer example"], groups: Ints) -> None:

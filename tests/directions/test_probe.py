@@ -12,6 +12,7 @@ from sklearn.preprocessing import StandardScaler
 
 import interp as ip
 from interp.directions import probing
+from interp.directions.probe_inputs import checksums
 from tests import tiny
 
 KINDS = {
@@ -195,6 +196,9 @@ def test_copies_of_an_example_warn_unless_they_are_grouped():
     with warnings.catch_warnings(action="error"):
         assert ip.probe(noise[copies], copies % 2, folds=2, groups=[("a", one) for one in copies])["auroc"] < 0.9
         ip.probe(noise[:, :1].clip(0), np.arange(10) % 2, folds=2)  # a feature that is often zero
+        ip.probe(noise[:, :1].round(), np.arange(10) % 2, folds=2)  # one unit, coarsely rounded
+    same_crc32 = np.array([list(b"plumless"), list(b"buckeroo")], dtype=np.uint8)
+    assert len(set(checksums(same_crc32))) == 2
 
 
 def test_a_probe_of_selected_units_finds_them_in_a_whole_capture():

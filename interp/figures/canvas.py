@@ -28,7 +28,7 @@ _FLATTEST = 0.85  # of its usual height: a narrow panel needs the height for tex
 _TALLEST = 8.0  # inches, which leave a page room for the headline and a caption
 _MOST_SQUEEZED = 0.6  # of the height of stacked panels, so that they come nearer to fitting on that page
 _BEYOND = {(False, False): "neither", (True, False): "min", (False, True): "max", (True, True): "both"}
-_drawn_in: weakref.WeakSet[Axes] = weakref.WeakSet()  # the user's axes whose title is by now ours
+_our_titles: weakref.WeakSet[Text] = weakref.WeakSet()  # of axes that were drawn in; `Axes.clear` makes a new title
 
 
 class Canvas:
@@ -48,9 +48,9 @@ class Canvas:
         self.users_titles = {
             ax: [(text, text.get_text(), text.get_fontproperties().copy()) for text in titles(ax)]
             for ax in grid.flat
-            if ax not in _drawn_in and any(text.get_text() for text in titles(ax))
+            if ax.title not in _our_titles and any(text.get_text() for text in titles(ax))
         }
-        _drawn_in.update(grid.flat)
+        _our_titles.update(ax.title for ax in grid.flat)
 
     def __getattr__(self, name: str) -> Any:
         if name == "host" or name.startswith("_"):  # pickle asks before there is a host

@@ -236,6 +236,10 @@ def test_what_the_user_had_written_in_their_axes_stays():
     assert (ax.get_title("left"), ax.get_title(), note.get_fontsize()) == (r"(a) $\beta$", "", 6)
     formulas = [text for text in ax.findobj(mpl.text.Text) if "$" in text.get_text()]
     assert len(formulas) == 3 and all(text.get_parse_math() for text in formulas)
+    ax.clear()
+    ax.set_title("(b)")
+    ip.plot(result("lines"), ax=ax)
+    assert ax.get_title() == "(b)"
 
 
 def test_a_styles_title_at_the_left_is_wrapped_around_its_tex_and_its_grid_spares_a_heatmap():

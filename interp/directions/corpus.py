@@ -73,7 +73,7 @@ def _positions(text: Tokens, at: Any, longest: int) -> Ints:
     except InterpError:
         if len(anchors := anchor_list(at)) > 1:
             return np.concatenate([_positions(text, one, longest) for one in anchors])
-    longer = replace(text, ids=np.resize(text.ids, max(len(text), longest)))
+    longer = replace(text, ids=np.zeros(max(len(text), longest), text.ids.dtype))
     return longer.at(at)[:0]  # which raises if the cause was another
 
 

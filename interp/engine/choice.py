@@ -22,14 +22,15 @@ from interp.settings import current
 _COLUMNS = 32  # of the vocabulary, unembedded on their own in the comparison
 
 
-def engine_for(model: Model) -> Literal["tuned", "plain"]:
+def engine_for(model: Model, *, gradients: bool = False) -> Literal["tuned", "plain"]:
     """The engine that the next run on `model` takes."""
     asked = current().engine
     with model.lock:
         model.refresh()
         if asked == "plain":
             return "plain"
-        if model.has_user_hooks:  # they expect (batch, position) to mean what it usually does
+        # A user's hooks expect (batch, position) to mean what it usually does.
+        if model.has_user_hooks or (gradients and model.has_backward_hooks):
             reason = "it carries hooks of yours"
         else:
             if "tuned" not in model.verdicts:

@@ -29,7 +29,7 @@ def execute(model: Model, jobs: Iterable[Job], *, gradients: bool = False) -> It
     """
 
     def run_wave(wave: Sequence[Job], limits: Limits) -> list[Output]:
-        tuned = engine_for(model) == "tuned"
+        tuned = engine_for(model, gradients=gradients) == "tuned"
         for job in wave:
             check_attention(model, job, in_pieces=tuned)
         with _differentiating(model, gradients):

@@ -112,6 +112,7 @@ class Experiment:
         depend on besides the model and the prompts; by default that is this experiment and `row`. `rows` runs only
         those. Where the prompts were made from others, as `settings` say, `data` gives the others to record.
         """
+        self._check_storable(folder)
         chosen = range(len(self)) if rows is None else rows
         examples = [(data or self.examples)[number // self.samples] for number in chosen]
         settings = self._with_columns(self.settings | {"row": row} if settings is None else settings)
@@ -138,6 +139,7 @@ class Experiment:
         `reduce` makes one row of the outcomes of each of `groups` of rows, which it gets as they are computed.
         `distances` says, by an array's name, how far a recomputed row is from a stored one, if not by their norm.
         """
+        self._check_storable(folder)
         examples = data or self.examples
         firsts = [examples[group[0] // self.samples] for group in groups]
         settings = self._with_columns(settings) | ({} if folder is None else {"data": digest(examples)})
@@ -157,6 +159,10 @@ class Experiment:
                 jobs=jobs,
                 distances=distances,
             )
+
+    def _check_storable(self, folder: Folder) -> None:
+        if folder is not None and self._design.takes_gradients and self.model.has_backward_hooks:
+            raise InterpError("A run folder cannot record the backward hooks that are on this model: remove them.")
 
     def _with_columns(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         return {**settings, **columns_used(self._every_edit, self.inputs.table)}

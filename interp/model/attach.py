@@ -72,10 +72,6 @@ def hooked_modules(modules: Sequence[nn.Module]) -> list[nn.Module]:
     ]
 
 
-def has_backward_hooks(modules: Sequence[nn.Module]) -> bool:
-    return any(module._backward_hooks or module._backward_pre_hooks for module in modules)
-
-
 @contextmanager
 def suspended(modules: Sequence[nn.Module]) -> Iterator[None]:
     """Silence the user's hooks while the bare model is examined."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformer_lens.hook_points import HookPoint
 
 from interp.errors import UnsupportedError, warn
-from interp.model.attach import has_backward_hooks, hooked_modules, replaced, suspended
+from interp.model.attach import hooked_modules, replaced, suspended
 from interp.model.by_head import follow_switches
 from interp.model.experts import router_points
 from interp.model.fused import Splits
@@ -137,8 +137,13 @@ class Runtime:
     @property
     def has_user_hooks(self) -> bool:
         with self.lock:
-            hooked = hooked_modules(self.modules) or has_backward_hooks(self.modules)
-            return bool(hooked or self._autoencoders or self._displaced())
+            return bool(self._autoencoders or hooked_modules(self.modules) or self._displaced())
+
+    @property
+    def has_backward_hooks(self) -> bool:
+        """They change gradients alone, so they do not count in `has_user_hooks`."""
+        with self.lock:
+            return any(module._backward_hooks or module._backward_pre_hooks for module in self.modules)
 
     @property
     def in_compatibility_mode(self) -> bool:

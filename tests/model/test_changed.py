@@ -100,11 +100,11 @@ def test_a_module_that_would_be_ignored_is_refused():
         logps(model)
 
 
-def test_a_backward_hook_sees_the_positions_of_a_prompt():
+def test_a_backward_hook_sees_the_positions_of_a_prompt(tmp_path):
     model, reads = tiny.model(), {"x": ip.Where("resid_post", layers=0, at="each")}
 
-    def gradient():
-        return ip.measure(model, TEXTS, reads=reads, target=" the", gradients=True).x_grad.values
+    def gradient(folder=None):
+        return ip.measure(model, TEXTS, reads=reads, target=" the", gradients=True, folder=folder).x_grad.values
 
     def without_second(grad, hook):
         return (grad.index_fill(1, torch.tensor([1]), 0),)
@@ -113,7 +113,12 @@ def test_a_backward_hook_sees_the_positions_of_a_prompt():
     expected[:, :, 1] = 0
     with model.tl.hooks(bwd_hooks=[("blocks.1.hook_resid_pre", without_second)]):
         np.testing.assert_allclose(gradient(), expected, **CLOSE)
-    assert not model.has_user_hooks
+        with pytest.raises(ip.InterpError, match="backward hooks"):
+            gradient(tmp_path)
+        with ip.options(engine="tuned"):  # it changes nothing in a forward pass
+            stored = ip.capture(model, TEXTS, "resid_post", folder=tmp_path).values
+    np.testing.assert_allclose(stored, ip.capture(model, TEXTS, "resid_post"), **CLOSE)
+    assert not model.has_backward_hooks
 
 
 def test_autocast_gets_a_warning_and_costs_no_site_or_engine():

@@ -102,14 +102,18 @@ class Recording:
         return self._fetched(kept)
 
     def _narrowing(self, entries: Ints, tokens: Ints, layout: Layout) -> Callable[[Tensor], Tensor]:
-        """What makes the rows to keep out of the whole activations of these entries."""
+        """What makes the rows to keep out of the whole activations of these entries.
+
+        It does not refer to `self`, which keeps it: that cycle would hold a wave's tensors until Python collects it.
+        """
+        chosen, keys, owners, lengths, site = self._chosen, self.keys, self.owners, self.lengths, self.place.site
 
         def narrowed(rows: Tensor) -> Tensor:
-            rows = Selection(self._chosen, np.zeros_like(entries), rows.device).take(rows).float()
-            if self.keys is not None:
-                return (rows * self.keys.columns(self.owners[entries], layout.keys_of(tokens), rows.device)).sum(-1)
-            if self.place.site == "pattern":
-                return KeyOrder(layout.keys_of(tokens), rows.device).by_position(rows, max(self.lengths))
+            rows = Selection(chosen, np.zeros_like(entries), rows.device).take(rows).float()
+            if keys is not None:
+                return (rows * keys.columns(owners[entries], layout.keys_of(tokens), rows.device)).sum(-1)
+            if site == "pattern":
+                return KeyOrder(layout.keys_of(tokens), rows.device).by_position(rows, max(lengths))
             return rows
 
         return narrowed

@@ -157,12 +157,14 @@ class Wiring:
         return [*notes, *found] if found else []
 
     def _note_of(self, ablated: Callable[..., Tensor], site: Any) -> Callable[..., None]:
+        pools, starts, n_heads = self._pools, self._starts, self.graph.n_heads  # `self` would make a reference cycle
+
         def note(x: Tensor, values: Tensor, layer: int, memory: Any) -> None:
             dtype = torch.promote_types(x.dtype, torch.float32)
             change = ablated(x, values, layer).to(dtype) - x.to(dtype)
-            if site == "head_out" and len(pool := self._pools[layer]) < self.graph.n_heads:
+            if site == "head_out" and len(pool := pools[layer]) < n_heads:
                 change = pool.to(change) @ change
-            memory.write(self._starts[site, layer], change.reshape(len(x), -1, x.shape[-1]))
+            memory.write(starts[site, layer], change.reshape(len(x), -1, x.shape[-1]))
 
         return note
 
